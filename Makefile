@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint conformance models bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/convert HuggingFaceTB/SmolLM2-135M-Instruct --target ios18
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: install
+	$(BIN)/python -m conformance.mil
+	$(BIN)/python -m conformance.aten
+
+models: install
+	$(BIN)/python -m conformance.models
+
+bench: install
+	$(BIN)/python -m benchmarks.speed

@@ -1,0 +1,1 @@
+"""One section becomes a MIL template, through coremltools with the patches applied."""

@@ -1,0 +1,1 @@
+"""The `.mlpackage`: written from templates and streamed weights, read back, and linted."""

@@ -1,0 +1,1 @@
+"""Probes, the PyTorch reference, metrics and the gate."""

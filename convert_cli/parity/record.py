@@ -1,0 +1,124 @@
+"""The result of the gate. Every form of report is drawn from it, and its JSON is the stored format."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SCHEMA = 1
+
+Verdict = Literal["pass", "fail"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What each probe must meet. None is no limit."""
+
+    max_kl: float
+    max_abs_diff: float | None
+    min_top_k_overlap: float
+    # The share of positions whose argmax agrees, or flips within a tie.
+    min_argmax_agreement: float
+    # A tie is a margin in the reference of at most this fraction of the position's largest logit magnitude.
+    tie_margin: float
+
+
+@dataclass(frozen=True)
+class Position:
+    """One input token, and what each side predicts after it."""
+
+    index: int
+    token: str
+    expected_id: int
+    expected: str
+    actual_id: int
+    actual: str
+    # The two differ, and the reference's margin between them is a tie.
+    excused: bool
+    kl: float
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    name: str
+    verdict: Verdict
+    argmax_agreement: float
+    top_k_overlap: float
+    max_abs_diff: float
+    mean_kl: float
+    # In order, ending with the probe's last token. A long probe is compared at only some of its positions.
+    positions: tuple[Position, ...]
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    module: str
+    # The error of the layer's output, relative to the size of the reference's.
+    error: float
+    # The largest magnitude in the layer's output: in PyTorch, and as the package holds it.
+    reference_peak: float
+    package_peak: float
+
+
+@dataclass(frozen=True)
+class BadOp:
+    """The first op that overflowed or made a NaN."""
+
+    op: str
+    output: str
+    module: str | None
+    kind: Literal["overflow", "nan"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One limit that one probe broke, and the position that broke it worst."""
+
+    probe: str
+    reason: str
+    index: int
+    token: str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One package. Any float may be NaN or infinite."""
+
+    name: str
+    verdict: Verdict
+    package: str
+    bytes: int
+    positions: int
+    argmax_agreement: float
+    last_argmax_match: bool
+    top_k: int
+    top_k_overlap: float
+    max_abs_diff: float
+    mean_kl: float
+    # The package's perplexity on the probes over the reference's, less one.
+    perplexity_change: float
+    first_diverging_layer: int | None
+    first_bad_op: BadOp | None
+    limits: Limits
+    probes: tuple[ProbeResult, ...]
+    # Indexed by layer number. Empty on a runtime that cannot see inside the package.
+    layers: tuple[LayerResult, ...]
+    failures: tuple[Failure, ...]
+    # What to try after a failure.
+    advice: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    # "simulator" or "coreml".
+    runtime: str
+    # Set on Core ML only.
+    compute_units: str | None
+    model: str
+    revision: str | None
+    # Whether the reference's results came from a saved file, which makes KL a lower bound.
+    saved_reference: bool
+    version: str
+    variants: tuple[Variant, ...]
+    # Sentences for the reader of a comparison.
+    notes: tuple[str, ...] = ()
+    schema: int = SCHEMA

@@ -1,0 +1,1 @@
+"""One record as terminal output, JSON, Markdown, HTML or JUnit."""

@@ -1,0 +1,1 @@
+"""Runs a saved package: Core ML on macOS, the simulator anywhere."""

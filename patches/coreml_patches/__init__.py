@@ -1,0 +1,1 @@
+"""Repairs to coremltools for programs from torch.export."""

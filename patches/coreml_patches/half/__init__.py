@@ -1,0 +1,1 @@
+"""Rewrites that keep a model right in fp16."""
