@@ -1,0 +1,69 @@
+"""The tables that the forms share, as visible text that each form escapes in its own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from convert_cli.parity.record import ProbeResult, Report, Variant
+from convert_cli.report import numbers
+from convert_cli.report.text import quoted, visible
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    # Names and tokens come from outside. Numbers and verdicts are ours.
+    kind: Literal["name", "token", "number", "verdict"]
+    cells: Sequence[str]
+
+
+def variants(report: Report) -> list[Column]:
+    rows = report.variants
+    return [
+        Column("variant", "name", [visible(row.name) for row in rows]),
+        Column("size", "number", [numbers.size(row.bytes) for row in rows]),
+        *_metrics(rows, [row.top_k for row in rows]),
+        Column("perplexity", "number", [numbers.change(row.perplexity_change) for row in rows]),
+        Column("verdict", "verdict", [row.verdict for row in rows]),
+    ]
+
+
+def probes(rows: Sequence[ProbeResult], top_k: int) -> list[Column]:
+    last = [row.positions[-1] for row in rows]
+    return [
+        Column("probe", "name", [visible(row.name) for row in rows]),
+        Column("last argmax: PyTorch", "token", [f"{end.expected_id} {quoted(end.expected)}" for end in last]),
+        Column("package", "token", [f"{end.actual_id} {quoted(end.actual)}" for end in last]),
+        *_metrics(rows, [top_k] * len(rows)),
+        Column("verdict", "verdict", [row.verdict for row in rows]),
+    ]
+
+
+def worst_probes(variant: Variant, count: int) -> list[ProbeResult]:
+    """The failing probes, then those of the highest KL, in the order in which they ran."""
+    ranked = sorted(
+        enumerate(variant.probes), key=lambda item: (item[1].verdict == "pass", -numbers.severity(item[1].mean_kl))
+    )
+    return [probe for _, probe in sorted(ranked[:count], key=lambda item: item[0])]
+
+
+def other_probes(variant: Variant, shown: Sequence[ProbeResult]) -> str:
+    """A sentence that counts the probes left out, or nothing."""
+    hidden = len(variant.probes) - len(shown)
+    if not hidden:
+        return ""
+    failed = sum(probe.verdict == "fail" for probe in variant.probes) - sum(probe.verdict == "fail" for probe in shown)
+    return f"{numbers.counted(hidden, 'more probe')} not shown: {hidden - failed:,} passed, {failed:,} failed."
+
+
+def _metrics(rows: Sequence[Variant] | Sequence[ProbeResult], top_ks: Sequence[int]) -> list[Column]:
+    return [
+        Column("argmax", "number", [numbers.share(row.argmax_agreement) for row in rows]),
+        Column(
+            f"top-{top_ks[0] if len(set(top_ks)) == 1 else 'k'}",
+            "number",
+            [numbers.overlap(row.top_k_overlap, top_k) for row, top_k in zip(rows, top_ks, strict=True)],
+        ),
+        Column("max abs diff", "number", [numbers.magnitude(row.max_abs_diff) for row in rows]),
+        Column("mean KL", "number", [numbers.magnitude(row.mean_kl) for row in rows]),
+    ]

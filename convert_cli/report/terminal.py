@@ -1,0 +1,95 @@
+"""The report for a terminal or a pipe. Every string is wrapped in Text, so that none is read as rich's markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from convert_cli.parity.record import Report, Variant
+from convert_cli.report import numbers, sentences, tables
+from convert_cli.report.sentences import Name, Sentence
+from convert_cli.report.text import visible
+
+_PROBES = 12
+_FAILURES = 5
+_STYLES = {"pass": "bold green", "fail": "bold red"}
+
+
+def render(report: Report) -> RenderableType:
+    return Group(*_parts(report))
+
+
+def _parts(report: Report) -> Iterator[RenderableType]:
+    yield Text.assemble((visible(report.model), "bold"), " against PyTorch in fp32\n")
+    if len(report.variants) == 1:
+        yield from _probes(report.variants[0])
+    else:
+        yield _table(tables.variants(report))
+    for variant in report.variants:
+        if variant.verdict == "fail":
+            yield from _diagnosis(variant)
+    if notes := sentences.notes(report):
+        yield Text()
+        yield from map(Text, notes)
+    yield Text.assemble(
+        "\n", (report.verdict.upper(), _STYLES[report.verdict]), f"  runtime: {sentences.runtime(report)}"
+    )
+
+
+def _probes(variant: Variant) -> Iterator[RenderableType]:
+    shown = tables.worst_probes(variant, _PROBES)
+    yield _ProbeTable(tables.probes(shown, variant.top_k))
+    if others := tables.other_probes(variant, shown):
+        yield Text(others, "dim")
+    yield Text(
+        f"\n{visible(variant.name)}, {numbers.size(variant.bytes)}: {sentences.coverage(variant)}\n"
+        f"argmax agreement {numbers.share(variant.argmax_agreement)}, "
+        f"top-{variant.top_k} overlap {numbers.overlap(variant.top_k_overlap, variant.top_k)}, "
+        f"max abs diff {numbers.magnitude(variant.max_abs_diff)}, mean KL {numbers.magnitude(variant.mean_kl)}"
+    )
+
+
+def _diagnosis(variant: Variant) -> Iterator[RenderableType]:
+    yield Text.assemble("\n", (f"{visible(variant.name)} failed", _STYLES["fail"]))
+    yield _bullets([*sentences.failures(variant, _FAILURES), *sentences.causes(variant)])
+    if variant.advice:
+        yield Text("What to try", "bold")
+        yield _bullets([visible(advice)] for advice in variant.advice)
+
+
+@dataclass(frozen=True)
+class _ProbeTable:
+    """One table where it fits, and otherwise the tokens above the numbers."""
+
+    columns: Sequence[tables.Column]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        whole = _table(self.columns)
+        if console.measure(whole, options=options.update_width(options.max_width + 1)).maximum <= options.max_width:
+            yield whole
+            return
+        yield _table([column for column in self.columns if column.kind in ("name", "token")])
+        yield Text()
+        yield _table([column for column in self.columns if column.kind != "token"])
+
+
+def _table(columns: Sequence[tables.Column]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column in columns:
+        table.add_column(column.heading, justify="right" if column.kind == "number" else "left", overflow="fold")
+    styled = [[Text(cell, _STYLES[cell] if one.kind == "verdict" else "") for cell in one.cells] for one in columns]
+    for row in zip(*styled, strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _bullets(lines: Iterable[Sentence]) -> Table:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for line in lines:
+        grid.add_row(Text("-"), Text.assemble(*((part, "cyan" if isinstance(part, Name) else "") for part in line)))
+    return grid
