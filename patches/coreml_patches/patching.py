@@ -1,0 +1,54 @@
+"""Puts the patches into coremltools, and takes them out again."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from coreml_patches import frontend, stock
+from coreml_patches.half import casts
+
+
+def _replacements() -> list[tuple[Any, str, Any]]:
+    """(owner, attribute, what stands in for it)."""
+    handlers = stock.REGISTRY.name_to_func_mapping | {frontend.KIND: frontend.convert_node}
+    return [
+        *((module, "sanitize_op_kind", frontend.sanitise) for module in stock.SANITISING_MODULES),
+        (stock.IRGraph, "from_exir", staticmethod(frontend.read_program)),
+        (stock.IRNode, "from_exir_node", staticmethod(frontend.read_node)),
+        (stock.REGISTRY, "name_to_func_mapping", handlers),
+    ]
+
+
+def _install() -> ExitStack:
+    with ExitStack() as undo:
+        for owner, name, replacement in _replacements():
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
+        undo.enter_context(casts.repairs())
+        return undo.pop_all()
+
+
+_lock = threading.Lock()
+_holders = 0
+_undo = ExitStack()
+
+
+@contextmanager
+def applied() -> Iterator[None]:
+    """coremltools with the patches in place. Uses may nest or overlap: the last to leave undoes everything."""
+    global _holders, _undo
+    with _lock:
+        if not _holders:
+            _undo = _install()
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _undo.close()

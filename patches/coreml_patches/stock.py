@@ -1,0 +1,32 @@
+"""The way in to coremltools' torch frontend. Its private names are imported here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from coremltools.converters.mil.frontend.torch import internal_graph, torch_op_registry, utils
+from coremltools.converters.mil.frontend.torch.converter import TranscriptionContext
+from torch.fx import Node
+
+IRGraph = internal_graph.InternalTorchIRGraph
+IRNode = internal_graph.InternalTorchIRNode
+REGISTRY = torch_op_registry._TORCH_OPS_REGISTRY
+SANITISING_MODULES = (utils, internal_graph, torch_op_registry)
+
+sanitise = utils.sanitize_op_kind
+_translate = IRNode.from_exir_node
+
+
+def has_handler(node: Node) -> bool:
+    target: Any = node.target
+    name = target.name() if hasattr(target, "name") else target.__name__
+    return utils.sanitize_op_kind(name) in REGISTRY.name_to_func_mapping
+
+
+def lower(node: Node, values: Mapping[Node, Any]) -> Any:
+    """Lower `node` with coremltools' own handler."""
+    context = TranscriptionContext(frontend=utils.TorchFrontend.TORCHEXPORT)
+    for source in node.all_input_nodes:
+        context.add(values[source], torch_name=source.name)
+    translated = _translate(node)
+    REGISTRY.get_func(translated.kind)(context, translated)
+    return context[node.name] if node.name in context else ()
