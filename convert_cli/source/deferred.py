@@ -1,0 +1,242 @@
+"""Tensors that have a shape and a recipe, and take memory only while a piece of them is in use.
+
+transformers loads a model from these as from any tensors, so its own renames, fusions and ties apply. The package's
+writer reads them in pieces, and so does the model's own code when it runs as the reference.
+
+A row is a vector along the last axis; rows are numbered across all the other axes.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from convert_cli.errors import InputError
+
+aten = torch.ops.aten
+
+PIECE_ELEMENTS = 1 << 21
+# A product this large, such as the logits of a long prompt, is itself deferred.
+_LARGE_RESULT = 1 << 22
+
+_COPIES = {aten.alias, aten.clone, aten.contiguous, aten.detach}
+_RESHAPES = {aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.view}
+_REORDERS = {aten.cat, aten.index, aten.permute, aten.select, aten.slice, aten.stack, aten.transpose}
+
+RowReader = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Derived:
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Which of the op's results this is, if it has several.
+    which: int | None = None
+
+
+class Deferred(torch.Tensor):
+    recipe: Stored | Derived | torch.Tensor
+
+    @staticmethod
+    def __new__(cls, recipe: Stored | Derived | torch.Tensor, shape: Any, dtype: torch.dtype) -> "Deferred":
+        self = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+        self.recipe = recipe
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Deferred({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is functional.linear:
+                return _linear(*args, **kwargs or {})
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0]
+        if func.overloadpacket in _COPIES:
+            return Deferred(first.recipe, first.shape, first.dtype)
+        if func is aten.embedding.default and isinstance(first, Deferred):
+            return rows(first, whole(args[1]).flatten().long()).view(*args[1].shape, -1)
+        if func is aten.equal.default:
+            return first.shape == args[1].shape and all(map(torch.equal, pieces(first), pieces(args[1])))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        only_weights = all(isinstance(tensor, Deferred) or tensor.dim() == 0 for tensor in tensors)
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        is_lookup = func is aten.index.Tensor and all(i is not None and i.dtype == torch.int64 for i in args[1])
+        if (is_lookup or (only_weights and not needs_values)) and not func._schema.is_mutable:
+            return derive(func, *args, **kwargs)
+        result = _call(func, args, kwargs)
+        if func._schema.is_mutable and isinstance(first, Deferred):
+            first.recipe = result
+            return first
+        return result
+
+
+def derive(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `op` would return, deferred."""
+    meta_args, meta_kwargs = tree_map_only(
+        torch.Tensor, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), (args, kwargs)
+    )
+    result = op(*meta_args, **{name: value for name, value in meta_kwargs.items() if name != "device"})
+    if isinstance(result, torch.Tensor):
+        return Deferred(Derived(op, args, kwargs), result.shape, result.dtype)
+    return [Deferred(Derived(op, args, kwargs, i), part.shape, part.dtype) for i, part in enumerate(result)]
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """An ordinary tensor with the same values."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    recipe = tensor.recipe
+    if isinstance(recipe, torch.Tensor):
+        return recipe.to(tensor.dtype)
+    if _row_reader(tensor):
+        return rows(tensor, torch.arange(row_count(tensor))).view(tensor.shape)
+    assert isinstance(recipe, Derived)
+    result = _call(recipe.op, recipe.args, recipe.kwargs)
+    return (result if recipe.which is None else result[recipe.which]).contiguous()
+
+
+def row_count(tensor: torch.Tensor) -> int:
+    return math.prod(tensor.shape[:-1])
+
+
+def rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """The rows numbered by `index`, as a matrix."""
+    return _any_row_reader(tensor)(index).to(tensor.dtype)
+
+
+def pieces(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[torch.Tensor]:
+    """All rows in order, a few megabytes at a time."""
+    read = _any_row_reader(tensor)
+    for index in torch.arange(row_count(tensor)).split(max(1, PIECE_ELEMENTS // max(1, _width(tensor)))):
+        yield read(index).to(dtype or tensor.dtype)
+
+
+def _width(tensor: torch.Tensor) -> int:
+    return tensor.shape[-1] if tensor.dim() else 1
+
+
+def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Deferred, whole, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    input = whole(input)
+    # Only an output head widens its input by this much.
+    if weight.shape[0] > 8 * weight.shape[1] and row_count(input) * weight.shape[0] > _LARGE_RESULT:
+        return derive(aten.linear.default, input, weight, bias)
+    return _product(input, weight, bias)
+
+
+def _product(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    flat = input.reshape(-1, input.shape[-1])
+    result, start = flat.new_empty(len(flat), weight.shape[0]), 0
+    for piece in pieces(weight):
+        torch.mm(flat, piece.T, out=result[:, start : start + len(piece)])
+        start += len(piece)
+    if bias is not None:
+        result += whole(bias)
+    return result.view(*input.shape[:-1], weight.shape[0])
+
+
+def _any_row_reader(tensor: torch.Tensor) -> RowReader:
+    return _row_reader(tensor) or whole(tensor).reshape(row_count(tensor), _width(tensor)).__getitem__
+
+
+def _row_reader(tensor: torch.Tensor) -> RowReader | None:
+    """A way to get some rows without computing the rest, if there is one. They may come in a narrower dtype."""
+    recipe = getattr(tensor, "recipe", None)
+    if isinstance(recipe, Stored):
+        width = _width(tensor)
+        return lambda index: _read(recipe, width, index)
+    if not isinstance(recipe, Derived) or recipe.which is not None:
+        return None
+    op, args, kwargs = recipe.op, recipe.args, recipe.kwargs
+    if op is aten.linear.default:
+        return lambda index: _product(rows(args[0], index), *args[1:])
+    sources = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
+    if torch.Tag.pointwise in op.tags or op is aten._to_copy.default:
+        return _pointwise_reader(tensor, recipe)
+    if any(not isinstance(source, torch.Tensor) or source.shape[-1:] != tensor.shape[-1:] for source in sources):
+        return None
+    if op.overloadpacket in _RESHAPES | _COPIES:
+        return _row_reader(args[0])
+    if op.overloadpacket not in _REORDERS or not all(map(_row_reader, sources)):
+        return None
+
+    # The op is applied to the rows' numbers, which tells where each row of its result comes from.
+    starts = [0, *itertools.accumulate(map(row_count, sources))]
+    spans = list(zip(sources, starts, starts[1:], strict=False))
+    numbers = [torch.arange(start, stop).view(*source.shape[:-1], 1) for source, start, stop in spans]
+    if op is aten.index.Tensor and len(args[1]) >= args[0].dim():
+        return None
+    if op.overloadpacket is aten.select and args[1] in (-1, args[0].dim() - 1):
+        return None
+    moved = _call(op, (numbers if isinstance(args[0], list | tuple) else numbers[0], *args[1:]), kwargs)
+    if moved.shape != (*tensor.shape[:-1], 1):
+        return None
+
+    def read(index: torch.Tensor) -> torch.Tensor:
+        wanted = moved.flatten()[index]
+        if len(sources) == 1:
+            return _any_row_reader(sources[0])(wanted)
+        result = torch.empty(len(index), _width(tensor), dtype=tensor.dtype)
+        for source, start, stop in spans:
+            if (inside := (wanted >= start) & (wanted < stop)).any():
+                result[inside] = rows(source, wanted[inside] - start).to(result.dtype)
+        return result
+
+    return read
+
+
+def _pointwise_reader(tensor: torch.Tensor, recipe: Derived) -> RowReader | None:
+    operands = [leaf for leaf in tree_leaves((recipe.args, recipe.kwargs)) if isinstance(leaf, torch.Tensor)]
+    if tensor.dim() < 2 or not all(operand.shape == tensor.shape or operand.dim() < 2 for operand in operands):
+        return None
+    if any(isinstance(operand, Deferred) and operand.dim() > 1 and not _row_reader(operand) for operand in operands):
+        return None
+
+    def read(index: torch.Tensor) -> torch.Tensor:
+        args, kwargs = tree_map_only(
+            torch.Tensor,
+            lambda operand: rows(operand, index) if operand.dim() > 1 else whole(operand),
+            (recipe.args, recipe.kwargs),
+        )
+        return recipe.op(*args, **kwargs)
+
+    return read
+
+
+def _read(stored: Stored, width: int, index: torch.Tensor) -> torch.Tensor:
+    result = torch.empty(len(index), width, dtype=stored.dtype)
+    if not result.numel():
+        return result
+    target, size, numbers = result.view(torch.uint8).numpy(), width * stored.dtype.itemsize, index.numpy()
+    breaks = ((numbers[1:] != numbers[:-1] + 1).nonzero()[0] + 1).tolist()
+    with stored.path.open("rb") as file:
+        for start, stop in itertools.pairwise([0, *breaks, len(numbers)]):
+            file.seek(stored.offset + int(numbers[start]) * size, os.SEEK_SET)
+            if file.readinto(target[start:stop].data) != (stop - start) * size:
+                raise InputError(f"{stored.path} ends before its weights do.", "Download or copy it again.")
+    return result

@@ -1,0 +1,108 @@
+"""Where a model's files are: a folder of the user's, or a snapshot in the Hub's cache."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from convert_cli.errors import InputError
+from convert_cli.progress import Progress
+
+# What describes a model and its tokenizer: small enough to fetch before anything has been checked.
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Path
+    # Both are None for a folder of the user's.
+    hub_id: str | None = None
+    revision: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What packages and reports call the model. It is never a path."""
+        return self.hub_id or self.folder.resolve().name
+
+    def __str__(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    def find(self, name: str, progress: Progress) -> Path | None:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if self.hub_id is None:
+            return None
+        with _explained(self.hub_id, self.revision):
+            try:
+                bar = _bar(f"Downloading {name}", progress)
+                return Path(hf_hub_download(self.hub_id, name, revision=self.revision, tqdm_class=bar))
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except errors.LocalEntryNotFoundError:
+                if any(self.folder.glob("pytorch_model*.bin")):
+                    return None
+                raise
+
+
+def locate(model: str, revision: str | None, with_code: bool, progress: Progress) -> Location:
+    if Path(model).is_dir():
+        if revision:
+            raise InputError(f"{model} is a folder, which has no revisions.", "Leave out --revision.")
+        return Location(Path(model))
+    progress(f"Finding {model}")
+    with _explained(model, revision):
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=_DESCRIPTIONS + ["*.py"] * with_code,
+            ignore_patterns=["*/*"],
+            tqdm_class=_bar(f"Finding {model}", progress),
+        )
+    return Location(Path(folder), model, Path(folder).name)
+
+
+def _bar(stage: str, progress: Progress) -> type[tqdm]:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False, "name": None})
+
+        def display(self, *args: Any, **kwargs: Any) -> None:
+            progress(stage, self.n, self.total or None)
+
+    return Bar
+
+
+@contextmanager
+def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{hub_id} is a gated model.", f"Accept its terms at https://huggingface.co/{hub_id}, then {log_in}."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{hub_id} has no revision {revision}.", "Give a branch, a tag or a commit.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{hub_id} is neither a folder nor a model on the Hugging Face Hub.",
+            f"Check the spelling. For a private model, {log_in}.",
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError) as error:
+        response = getattr(error.__cause__ or error, "response", None)
+        if response is not None and response.status_code in (401, 403, 404):
+            raise InputError(
+                f"The Hugging Face Hub refused {hub_id} (HTTP {response.status_code}).",
+                f"Check the spelling. For a gated or private model, get access at https://huggingface.co/{hub_id}, "
+                f"then {log_in}.",
+            ) from error
+        raise InputError(
+            f"{hub_id} is not in the cache, and the Hugging Face Hub cannot be reached.",
+            "Check the connection and HF_HUB_OFFLINE, or give a folder that holds the model.",
+        ) from error
