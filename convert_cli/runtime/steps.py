@@ -1,0 +1,180 @@
+"""Binds each op of a block to its kernel and its constants, once, and runs the result."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from convert_cli.errors import ConversionError
+from convert_cli.package.program import Block, Op, Value
+from convert_cli.runtime.constants import Constants
+from convert_cli.runtime.kernels.registry import KERNELS, Form
+from convert_cli.runtime.kernels.slicing import overwrite_slice
+from convert_cli.runtime.rounding import rounding
+from convert_cli.runtime.states import tightened, updates_in_place
+from convert_cli.runtime.weights import Resident
+
+# The live values of one call: tensors, and a State for each state.
+Frame = dict[Value, Any]
+Getter = Callable[[Frame], Any]
+
+# The ops that act on the frame itself, and so have no kernel.
+STRUCTURAL_OPS = frozenset({"read_state", "write_state", "cond", "while_loop"})
+
+# What kernels and torch raise for operands that an op does not define.
+REFUSALS = (ArithmeticError, IndexError, RuntimeError, ValueError)
+
+_rounding = functools.cache(rounding)
+
+
+class Step:
+    """An op that is ready to run. `dead` are the values that nothing needs after it."""
+
+    __slots__ = ("_roundings", "_shapes", "compute", "dead", "op")
+
+    def __init__(self, op: Op, compute: Getter, dead: Sequence[Value]) -> None:
+        self.op = op
+        self.compute = compute
+        self.dead = dead
+        self._roundings = [_rounding(value.type.dtype) for value in op.outputs]
+        self._shapes: list[Any] = [None] * len(op.outputs)
+
+    def execute(self, frame: Frame) -> None:
+        try:
+            results = self.compute(frame)
+            if isinstance(results, Tensor):
+                self._store(frame, 0, results)
+            else:
+                for index, result in enumerate(results):
+                    self._store(frame, index, result)
+        except REFUSALS as error:
+            raise ConversionError(f"The package's {self.op} failed: {error}.") from error
+
+    def _store(self, frame: Frame, index: int, result: Tensor) -> None:
+        value = self.op.outputs[index]
+        if result.shape != self._shapes[index]:
+            if not value.type.admits(result.shape):
+                raise ValueError(f"its result has the shape {list(result.shape)}, and {value.type} is declared")
+            self._shapes[index] = result.shape
+        frame[value] = self._roundings[index](result)
+
+
+def run(steps: Iterable[Step], frame: Frame) -> None:
+    for step in steps:
+        step.execute(frame)
+        for value in step.dead:
+            del frame[value]
+
+
+class Binder:
+    def __init__(self, constants: Constants, opset: int) -> None:
+        self._constants = constants
+        self._opset = opset
+
+    def block(self, block: Block) -> list[Step]:
+        return self.steps(tightened(block), block.outputs)
+
+    def steps(self, ops: Sequence[Op], kept: Iterable[Value]) -> list[Step]:
+        """Steps for some ops, which free each value that they make after its last use, unless it is `kept`."""
+        last_use = {value: index for index, op in enumerate(ops) for value in (*op.outputs, *op.uses())}
+        last_use.update((value, len(ops)) for value in kept)
+        dead: list[list[Value]] = [[] for _ in range(len(ops) + 1)]
+        for op in ops:
+            for value in op.outputs:
+                dead[last_use[value]].append(value)
+        in_place = updates_in_place(ops, last_use)
+        return [
+            Step(op, self._overwrite(op, *in_place[op]) if op in in_place else self._compute(op), dead[index])
+            for index, op in enumerate(ops)
+        ]
+
+    def tensor(self, value: Value) -> Getter:
+        if not value.is_constant:
+            return operator.itemgetter(value)
+        weight = self._constants.weight(value)
+        return lambda frame: weight.whole()
+
+    def _compute(self, op: Op) -> Getter:
+        match op.type:
+            case "read_state":
+                state = op.inputs["input"][0]
+                return lambda frame: frame[state].read()
+            case "write_state":
+                state, data = op.inputs["input"][0], self.tensor(op.inputs["data"][0])
+                return lambda frame: frame[state].write(data(frame)) or ()
+            case "cond":
+                predicate = self.tensor(op.inputs["pred"][0])
+                if_true, if_false = map(self._nested, op.blocks)
+                return lambda frame: (if_true if predicate(frame) else if_false)(frame, ())
+            case "while_loop":
+                return self._while_loop(op)
+        return self._call(op, KERNELS[op.type].function)
+
+    def _while_loop(self, op: Op) -> Getter:
+        initial = [self.tensor(value) for value in op.inputs["loop_vars"]]
+        condition, body = map(self._nested, op.blocks)
+
+        def loop(frame: Frame) -> list[Tensor]:
+            carried = [get(frame) for get in initial]
+            while condition(frame, carried)[0]:
+                carried = body(frame, carried)
+            return carried
+
+        return loop
+
+    def _nested(self, block: Block) -> Callable[[Frame, Sequence[Tensor]], list[Tensor]]:
+        steps = self.block(block)
+        outputs = [self.tensor(value) for value in block.outputs]
+
+        def call(outer: Frame, arguments: Sequence[Tensor]) -> list[Tensor]:
+            frame = outer | dict(zip(block.inputs, arguments, strict=True))
+            run(steps, frame)
+            return [get(frame) for get in outputs]
+
+        return call
+
+    def _overwrite(self, op: Op, state: Value, views: list[Value]) -> Getter:
+        overwrite = self._call(op, overwrite_slice)
+
+        def compute(frame: Frame) -> Tensor:
+            frame[state].detach_views(frame, views)
+            return overwrite(frame)
+
+        return compute if views else overwrite
+
+    def _call(self, op: Op, function: Callable[..., Any]) -> Getter:
+        forms = KERNELS[op.type].forms
+        fixed: dict[str, Any] = {"opset": self._opset} if "opset" in forms else {}
+        getters = []
+        for name, values in op.inputs.items():
+            form, value = forms[name], values[0]
+            if form is Form.PYTHON and value.is_constant:
+                fixed[name] = self._constants.python(value)
+            elif form is Form.TENSOR and value.is_constant and isinstance(self._constants.weight(value), Resident):
+                fixed[name] = self._constants.weight(value).whole()
+            else:
+                getters.append((name, self._getter(form, values)))
+
+        def call(frame: Frame) -> Any:
+            arguments = fixed.copy()
+            for name, get in getters:
+                arguments[name] = get(frame)
+            return function(**arguments)
+
+        return call
+
+    def _getter(self, form: Form, values: tuple[Value, ...]) -> Getter:
+        value = values[0]
+        match form:
+            case Form.TENSOR:
+                return self.tensor(value)
+            case Form.TENSORS:
+                getters = [self.tensor(each) for each in values]
+                return lambda frame: [get(frame) for get in getters]
+            case Form.PYTHON:
+                return lambda frame: frame[value].tolist()
+            case Form.WEIGHT if value.is_constant:
+                return lambda frame: self._constants.weight(value)
+        return lambda frame: Resident(frame[value])
