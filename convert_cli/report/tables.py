@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from convert_cli.parity.record import ProbeResult, Report, Variant
+from convert_cli.parity.record import Position, ProbeResult, Report, Variant
 from convert_cli.report import numbers
 from convert_cli.report.text import quoted, visible
 
@@ -39,6 +39,21 @@ def probes(rows: Sequence[ProbeResult], top_k: int) -> list[Column]:
     ]
 
 
+def layers(variant: Variant) -> list[Column]:
+    rows = variant.layers
+    return [
+        Column("layer", "name", [visible(row.module) for row in rows]),
+        Column("relative error", "number", [numbers.magnitude(row.error) for row in rows]),
+        Column("PyTorch's peak", "number", [numbers.magnitude(row.reference_peak) for row in rows]),
+        Column("package's peak", "number", [numbers.magnitude(row.package_peak) for row in rows]),
+    ]
+
+
+def flips(probe: ProbeResult) -> list[Position]:
+    """The positions at which the two sides' argmax differs."""
+    return [position for position in probe.positions if position.expected_id != position.actual_id]
+
+
 def worst_probes(variant: Variant, count: int) -> list[ProbeResult]:
     """The failing probes, then those of the highest KL, in the order in which they ran."""
     ranked = sorted(
@@ -56,7 +71,7 @@ def other_probes(variant: Variant, shown: Sequence[ProbeResult]) -> str:
     return f"{numbers.counted(hidden, 'more probe')} not shown: {hidden - failed:,} passed, {failed:,} failed."
 
 
-def _metrics(rows: Sequence[Variant] | Sequence[ProbeResult], top_ks: Sequence[int]) -> list[Column]:
+def _metrics(rows: Sequence[Variant | ProbeResult], top_ks: Sequence[int]) -> list[Column]:
     return [
         Column("argmax", "number", [numbers.share(row.argmax_agreement) for row in rows]),
         Column(
