@@ -1,5 +1,6 @@
 """A program's states: their contents, and where in the program each is in use."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
@@ -86,7 +87,7 @@ def updates_in_place(ops: Sequence[Op], last_use: dict[Value, int]) -> dict[Op, 
     """
     found = {}
     for state, touches in touches_by_state(ops).items():
-        for read, write in zip(touches, touches[1:], strict=False):
+        for read, write in itertools.pairwise(touches):
             if (ops[read].type, ops[write].type) != ("read_state", "write_state"):
                 continue
             chain = []

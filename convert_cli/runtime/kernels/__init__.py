@@ -3,12 +3,15 @@
 from convert_cli.runtime.kernels import (  # noqa: F401
     activation,
     compression,
+    convolution,
     creation,
     elementwise,
+    image,
     indexing,
     layout,
     linear,
     normalization,
     reduction,
+    sampling,
     slicing,
 )
