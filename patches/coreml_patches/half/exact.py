@@ -33,7 +33,7 @@ def trace(block: Block, seeds: Collection[Var] = ()) -> tuple[set[Operation], se
         for inner in op.blocks:
             inner_ops, _ = trace(inner, exact)
             ops |= inner_ops
-        operands = [var for var in _floats(op) if var.val is None and not var.is_descendant_of_const]
+        operands = [var for var in _floats(op) if var in exact or (var.val is None and not var.is_descendant_of_const)]
         held = [var in exact for var in operands]
         is_outer_product = op.op_type == "matmul" and op.x.shape[-1] == 1 and not op.transpose_x.val
         carries = op.op_type in _CARRIES or is_outer_product

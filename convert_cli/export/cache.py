@@ -1,0 +1,112 @@
+"""A transformers cache whose keys and values live in Core ML states.
+
+The states never enter torch.export. A functional op stands for "write these, and read what attention may see", and
+its first argument is a handle: a scalar buffer that is named after the state.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+from convert_cli.errors import ConversionError
+
+
+@torch.library.custom_op("convert::extend", mutates_args=())
+def extend(
+    state: torch.Tensor, new: torch.Tensor, begin: torch.Tensor, end: torch.Tensor, oldest: torch.Tensor, span: int
+) -> torch.Tensor:
+    """Writes `new` to slots `begin:end`, and returns the `span` slots `oldest:end`. The bounds are corners."""
+    raise NotImplementedError
+
+
+@torch.library.custom_op("convert::corner", mutates_args=())
+def corner(slot: int) -> torch.Tensor:
+    """`[0, 0, slot, 0]`: a tensor, so that all layers share it."""
+    raise NotImplementedError
+
+
+@torch.library.custom_op("convert::first_slot", mutates_args=())
+def first_slot(state: torch.Tensor, begin: int) -> torch.Tensor:
+    """0 once a call has begun at slot 0, and 1 until then."""
+    raise NotImplementedError
+
+
+extend.register_fake(lambda state, new, begin, end, oldest, span: new.new_empty(*new.shape[:2], span, new.shape[3]))
+corner.register_fake(lambda slot: torch.empty(4, dtype=torch.int32))
+first_slot.register_fake(lambda state, begin: torch.empty(1, dtype=torch.int64))
+
+EXTEND = torch.ops.convert.extend.default
+CORNER = torch.ops.convert.corner.default
+FIRST_SLOT = torch.ops.convert.first_slot.default
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Where one call writes, and how far back a layer reads."""
+
+    begin: int
+    end: int
+    span: int
+
+    def corners(self) -> tuple[torch.Tensor, ...]:
+        return CORNER(self.begin), CORNER(self.end), CORNER(self.end - self.span)
+
+
+class _Layer(cache_utils.CacheLayerMixin):
+    def __init__(self, handles: list[torch.Tensor], slots: Slots, corners: tuple[torch.Tensor, ...], like: Any) -> None:
+        super().__init__()
+        self.handles, self.slots, self.corners = handles, slots, corners
+        self.is_initialized, self.is_sliding = True, like.is_sliding
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """Core ML makes the states."""
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        pairs = zip(self.handles, (keys, values), strict=True)
+        return tuple(EXTEND(handle, new, *self.corners, self.slots.span) for handle, new in pairs)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.slots.span, self.slots.end - self.slots.span
+
+    def get_seq_length(self) -> int:
+        return self.slots.begin
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class States(torch.nn.Module):
+    """The handles of a model's states. transformers' own cache for the model tells which layers keep one."""
+
+    def __init__(self, config: Any, capacity: int) -> None:
+        super().__init__()
+        self.config = config
+        self.names: dict[int, list[str]] = {}
+        self.windows: dict[int, int] = {}
+        for number, layer in enumerate(cache_utils.DynamicCache(config=config).layers):
+            if type(layer) is cache_utils.DummyLayer:
+                continue
+            if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+                raise ConversionError(
+                    f"Layer {number} keeps a kind of cache ({type(layer).__name__}) that has no stateful form here.",
+                    "Give --length N for a fixed-length package.",
+                )
+            # swift-transformers knows a stateful model by the first two names.
+            suffix = f"_{number}" if self.names else ""
+            self.names[number] = [f"keyCache{suffix}", f"valueCache{suffix}"]
+            if layer.is_sliding and layer.sliding_window < capacity:
+                self.windows[number] = layer.sliding_window
+        for name in ["slotZeroUsed", *(name for pair in self.names.values() for name in pair)]:
+            self.register_buffer(name, torch.zeros(()))
+
+    def cache(self, begin: int, end: int, spans: dict[int, int]) -> Any:
+        """`spans` holds the number of slots that each window sees."""
+        slots = {window: Slots(begin, end, span) for window, span in [(None, end), *spans.items()]}
+        corners = {window: reach.corners() for window, reach in slots.items()}
+        cache = cache_utils.DynamicCache(config=self.config)
+        for number, names in self.names.items():
+            window, handles = self.windows.get(number), [self.get_buffer(name) for name in names]
+            cache.layers[number] = _Layer(handles, slots[window], corners[window], like=cache.layers[number])
+        return cache

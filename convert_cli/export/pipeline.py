@@ -1,0 +1,75 @@
+"""From a model to sections."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+import coreml_patches
+from convert_cli.errors import ConversionError, Error
+from convert_cli.export import attention, constants, sections, sizes, steps, stream, tables, tracing
+from convert_cli.export.sections import Section
+from convert_cli.settings import Settings
+from convert_cli.source.model import Source
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step that is ready to lower, in any precision."""
+
+    inputs: dict[str, Node]
+    logits: Node
+    sections: tuple[Section, ...]
+    # The fraction of its true values that the residual stream carries.
+    stream_scale: float
+
+
+def export(source: Source, settings: Settings) -> Graph:
+    """The step's whole graph. Its placeholders are the package's inputs."""
+    model = source.load(attn_implementation="eager", experts_implementation="batched_mm")
+    step = steps.Stateful(model, settings.tokens) if settings.context else steps.Fixed(model, settings.tokens)
+    with torch.no_grad():
+        with _explained(stateful=bool(settings.context)):
+            traced = tracing.trace(step)
+            if isinstance(step, steps.Stateful):
+                sizes.check_guards(step, _user_inputs(traced.program))
+            program = coreml_patches.prepare(traced.program)
+        attention.rewrite(program.graph)
+        graph = tracing.unroll(program, traced)
+        inputs = graph.find_nodes(op="placeholder")
+        if isinstance(step, steps.Stateful):
+            sizes.define(step, graph, inputs)
+        for node, name in zip(inputs, step.input_names, strict=False):
+            node.target = name
+        constants.fold(graph)
+    return graph
+
+
+def plan(graph: Graph, expected_peak: float = 0.0) -> Plan:
+    """`expected_peak` is how large the residual stream is known to get. The graph is used up."""
+    scale = stream.rescale(graph, expected_peak)
+    tables.split(graph)
+    cut = sections.cut(graph)
+    inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
+    return Plan(inputs, graph.output_node().all_input_nodes[0], cut, scale)
+
+
+def _user_inputs(program: torch.export.ExportedProgram) -> list[Node]:
+    return [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+
+
+@contextmanager
+def _explained(stateful: bool) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), "")
+        retry = "A fixed-length package (--length N) may convert. " if stateful else ""
+        raise ConversionError(
+            f"torch.export cannot trace this model. {type(error).__name__}: {reason}",
+            f"{retry}--verbose shows where it stopped.",
+        ) from error

@@ -1,0 +1,115 @@
+"""Cuts the graph at the ends of layers, and fingerprints each section so that equal ones are lowered once."""
+
+import hashlib
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from convert_cli.export import constants
+from convert_cli.export.tracing import LAYER_OUTPUT
+from convert_cli.source.deferred import Deferred
+
+_STATES = "states."
+
+
+@dataclass(frozen=True)
+class Section:
+    # The path of the layer, and its result. Both are None for what lies before, between or after the layers.
+    layer: str | None
+    hidden: Node | None
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    weights: tuple[Node, ...]
+    states: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    fingerprint: str
+
+
+def state_name(node: Node) -> str | None:
+    is_state = node.op == "get_attr" and str(node.target).startswith(_STATES)
+    return str(node.target).removeprefix(_STATES) if is_state else None
+
+
+def cut(graph: Graph) -> tuple[Section, ...]:
+    shared = _merge_equal_nodes(graph)
+    return tuple(_section(*run) for run in list(_runs(graph, shared)) if run[0])
+
+
+def _identity(node: Node) -> Any:
+    """What makes two constants the same."""
+    tensor = constants.value(node)
+    if isinstance(tensor, Deferred) or state_name(node):
+        return id(tensor)
+    if "digest" not in node.meta:
+        content = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+        node.meta["digest"] = f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(content.tobytes()).hexdigest()}"
+    return node.meta["digest"]
+
+
+def _merge_equal_nodes(graph: Graph) -> set[Node]:
+    """Returns the nodes that now serve more than one layer."""
+    seen: dict[Any, tuple[Node, int]] = {}
+    shared, layer = set(), 0
+    for node in list(graph.nodes):
+        if node.target is LAYER_OUTPUT:
+            layer += 1
+        elif node.op in ("get_attr", "call_function"):
+            key = _identity(node) if node.op == "get_attr" else (node.target, repr((node.args, node.kwargs)))
+            earlier, its_layer = seen.setdefault(key, (node, layer))
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+                if its_layer != layer:
+                    shared.add(earlier)
+    return shared
+
+
+def _runs(graph: Graph, shared: set[Node]) -> Iterator[tuple[list[Node], str | None, Node | None]]:
+    """Whatever need not be in a layer goes ahead of it, so that the first layer equals the others."""
+    span: list[Node] = []
+    for node in list(graph.nodes):
+        if node.target is LAYER_OUTPUT:
+            hidden, path = node.args
+            inside: dict[Node, None] = {}
+            for member in span:
+                is_own = f"{member.meta.get('module')}.".startswith(f"{path}.") and member not in shared
+                is_own &= not isinstance(member.meta.get("val"), torch.SymInt)
+                if member.target is operator.getitem:
+                    is_own = False
+                if is_own or any(source in inside for source in member.all_input_nodes):
+                    inside[member] = None
+            node.replace_all_uses_with(hidden)
+            graph.erase_node(node)
+            yield [member for member in span if member not in inside], None, None
+            yield list(inside), path, hidden if hidden in inside else None
+            span = []
+        elif node.op == "call_function":
+            span.append(node)
+    yield span, None, None
+
+
+def _section(nodes: list[Node], layer: str | None, hidden: Node | None) -> Section:
+    names = {node: f"node {number}" for number, node in enumerate(nodes)}
+    groups: dict[str, list[Node]] = {"input": [], "weight": [], "state": []}
+    outputs = [node for node in nodes if node is hidden or any(user not in names for user in node.users)]
+    for source in (source for node in nodes for source in node.all_input_nodes):
+        if source in names:
+            continue
+        tensor = constants.value(source)
+        if tensor is None or isinstance(tensor, Deferred) or state_name(source):
+            role = "input" if tensor is None else "state" if state_name(source) else "weight"
+            fake = source.meta["val"]
+            kind = (fake.dtype, fake.shape) if isinstance(fake, torch.Tensor) else fake
+            names[source] = f"{role} {len(groups[role])} {kind}"
+            groups[role].append(source)
+        else:
+            names[source] = _identity(source)
+    body = [(node.target, map_arg((node.args, node.kwargs), names.__getitem__)) for node in nodes]
+    fingerprint = hashlib.sha256(repr((body, [names[node] for node in outputs])).encode()).hexdigest()
+    inputs, weights, states = map(tuple, groups.values())
+    return Section(layer, hidden, tuple(nodes), inputs, weights, states, tuple(outputs), fingerprint)

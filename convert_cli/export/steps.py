@@ -1,0 +1,86 @@
+"""The two kinds of step that a package can hold, as modules around the model's own code."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from convert_cli.export.cache import FIRST_SLOT, States
+
+
+class Fixed(torch.nn.Module):
+    input_names = ("inputIds", "attentionMask")
+
+    def __init__(self, model: Any, length: int) -> None:
+        super().__init__()
+        self.model, self.length = model, length
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=ids.long(), attention_mask=mask.long(), use_cache=False).logits
+
+    def example(self, largest: bool = False) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.ones(1, self.length, dtype=torch.int32) for _ in self.input_names)
+
+    def dynamic_shapes(self) -> Any:
+        return None
+
+
+class Stateful(torch.nn.Module):
+    """Takes only the width of the caller's mask: the slot after the last new token.
+
+    swift-transformers' mask is one wider than the tokens seen, so it never writes slot 0. To the model that is one
+    token of left padding, and the model builds its own masks for it.
+
+    How many slots a sliding layer reads is exported as a size of its own, the length of an input in `spans`, which
+    spares torch from reasoning about a minimum. `sizes.define` later computes it and drops that input.
+    """
+
+    input_names = ("inputIds", "causalMask")
+
+    def __init__(self, model: Any, context: int) -> None:
+        super().__init__()
+        self.model, self.context = model, context
+        self.states = States(model.config, context + 1)
+        self.windows = sorted(set(self.states.windows.values()))
+        accepted = inspect.signature(model.forward).parameters
+        self.cache_argument = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, spans: list[torch.Tensor]) -> torch.Tensor:
+        count, end = ids.shape[1], mask.shape[3]
+        begin = end - count
+        first = FIRST_SLOT(self.states.slotZeroUsed, begin)
+        seen = {window: span.shape[0] for window, span in zip(self.windows, spans, strict=True)}
+        return self.model(
+            input_ids=ids.long(),
+            attention_mask=(torch.arange(end) >= first).long()[None],
+            position_ids=(torch.arange(count) + (begin - first))[None],
+            use_cache=True,
+            **{self.cache_argument: self.states.cache(begin, end, seen)},
+        ).logits
+
+    def example(self, largest: bool = False) -> tuple[Any, ...]:
+        count, end = (self.context - 1, self.context + 1) if largest else (5, 11 + len(self.windows))
+        spans = self._spans(count, end) if largest else range(7, 7 + len(self.windows))
+        ids, mask = torch.ones(1, count, dtype=torch.int32), torch.zeros(1, 1, 1, end)
+        return ids, mask, [torch.zeros(span) for span in spans]
+
+    def dynamic_shapes(self) -> Any:
+        auto = torch.export.Dim.AUTO
+        return {1: auto}, {3: auto}, [{0: auto} for _ in self.windows]
+
+    def sizes(self) -> Iterator[tuple[int, ...]]:
+        """The edges of the declared range, and a line across it: the token count, the mask's width, the spans.
+
+        They start at two tokens, because torch.export traces a size as at least 2. The gate covers single tokens.
+        """
+        most = self.context
+        for n in range(2, most + 1):
+            for count, end in ((n, n), (n, n + 1), (n, most + 1), (2, n), (n, (n + most) // 2 + 1)):
+                yield count, end, *self._spans(count, end)
+
+    def _spans(self, count: int, end: int) -> list[int]:
+        return [min(end, count + window - 1) for window in self.windows]
+
+
+Step = Fixed | Stateful

@@ -1,0 +1,54 @@
+"""Splits very large embedding tables and output heads by rows. Core ML has failed on a tensor of 2 GB."""
+
+import math
+
+import torch
+from torch.fx import Graph, Node
+
+from convert_cli.export import constants
+from coreml_patches.rewriting import argument, become, insert, is_call
+
+aten = torch.ops.aten
+
+MOST_ELEMENTS = 1 << 28
+
+
+def split(graph: Graph, most_elements: int = MOST_ELEMENTS) -> None:
+    for node in list(graph.nodes):
+        table = constants.value(node)
+        if not isinstance(table, torch.Tensor) or table.dim() != 2 or table.numel() <= most_elements:
+            continue
+        rows = math.ceil(len(table) / math.ceil(len(table) / (most_elements // table.shape[1])))
+        parts = {
+            start: constants.add(node, table[start : start + rows], f"{node.target}.from_{start}")
+            for start in range(0, len(table), rows)
+        }
+        for user in list(node.users):
+            if is_call(user, aten.embedding):
+                _look_up(user, parts)
+            elif is_call(user, aten.linear) and user.args[1] is node:
+                _project(user, parts)
+    graph.eliminate_dead_code()
+
+
+def _look_up(user: Node, parts: dict[int, Node]) -> None:
+    ids, result = argument(user, "indices"), None
+    for start, part in parts.items():
+        local = insert(user, aten.sub.Tensor, ids, start) if start else ids
+        inside = insert(user, aten.clamp.default, local, 0, len(constants.value(part)) - 1)
+        found = insert(user, aten.embedding.default, part, inside)
+        if result is not None:
+            is_here = insert(user, aten.unsqueeze.default, insert(user, aten.ge.Scalar, ids, start), -1)
+            found = insert(user, aten.where.self, is_here, found, result)
+        result = found
+    assert result is not None
+    user.replace_all_uses_with(result)
+
+
+def _project(user: Node, parts: dict[int, Node]) -> None:
+    bias, products = argument(user, "bias"), []
+    for start, part in parts.items():
+        stop = start + len(constants.value(part))
+        share = bias and constants.add(user, constants.value(bias)[start:stop], f"{bias.target}.from_{start}")
+        products.append(insert(user, aten.linear.default, user.args[0], part, share))
+    become(user, aten.cat.default, products, -1)

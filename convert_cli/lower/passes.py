@@ -1,0 +1,61 @@
+"""The passes of coremltools' default pipeline that a section goes through.
+
+The others fuse patterns that the lowerings already emit whole (linear with bias, gelu, silu, layer_norm), serve
+images, quantised activations and loops, or work on the weights' values. `add_int16_cast` only helps a gather onto the
+Neural Engine.
+"""
+
+from collections.abc import Collection, Iterable
+
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import Program, Var, types
+from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
+
+from convert_cli.lower import slots
+from coreml_patches.half.casts import narrow
+
+_TIDY = (
+    "torch::torch_tensor_assign_to_core",
+    "common::lower_complex_dialect_ops",
+    "common::guard_negative_gather_indices",
+    "common::const_elimination",
+    "common::remove_symbolic_reshape",
+    "common::noop_elimination",
+    "common::dead_code_elimination",
+    "common::merge_consecutive_reshapes",
+    "common::merge_consecutive_transposes",
+    "common::fuse_transpose_matmul",
+    "common::remove_redundant_ops",
+    "common::dead_code_elimination",
+)
+_FINISH = (
+    "common::const_elimination",
+    "common::cast_optimization",
+    "common::dead_code_elimination",
+    "common::dedup_op_and_var_names",
+)
+# A larger result, such as the causal mask of a long fixed-length package, is computed on the device.
+_LARGEST_FOLDED = 1 << 16
+
+
+def optimise(program: Program, half: bool, exact_inputs: Collection[Var]) -> None:
+    function = program.functions["main"]
+    _run(program, _TIDY)
+    if half:
+        exact = narrow(program, exact_inputs)
+        slots.absorb_casts(function)
+        with function:
+            narrows = [var.dtype == types.fp32 and var not in exact for var in function.outputs]
+            pairs = zip(function.outputs, narrows, strict=True)
+            function.set_outputs([mb.cast(x=var, dtype="fp16") if cast else var for var, cast in pairs])
+    _run(program, _FINISH)
+    program._check_early_error_out_for_invalid_program()
+
+
+def _run(program: Program, names: Iterable[str]) -> None:
+    # Fresh instances, because the registry's own are shared with whoever else uses coremltools in this process.
+    for name in names:
+        step = type(PASS_REGISTRY[name])()
+        if name == "common::const_elimination":
+            step.skip_const_by_size = _LARGEST_FOLDED
+        step(program)

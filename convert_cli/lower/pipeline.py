@@ -1,0 +1,46 @@
+"""Lowers a plan's sections in order, each distinct one once."""
+
+from typing import Any
+
+from torch.fx import Graph
+
+import coreml_patches
+from convert_cli.errors import ConversionError
+from convert_cli.export.pipeline import Plan
+from convert_cli.export.tracing import LAYER_OUTPUT
+from convert_cli.lower.template import Edge, Template, lower
+from convert_cli.progress import Progress
+from convert_cli.settings import Settings
+
+# It only marks a cut, and is gone from the sections.
+coreml_patches.lowers(LAYER_OUTPUT)(lambda node, x, path: x)
+
+
+def check_supported(graph: Graph) -> None:
+    try:
+        coreml_patches.check_supported(graph)
+    except coreml_patches.UnsupportedOps as error:
+        raise ConversionError(str(error)) from error
+
+
+def input_edges(settings: Settings) -> dict[str, Edge]:
+    if settings.context:
+        return {"inputIds": Edge("int32", (1, None)), "causalMask": Edge("fp16", (1, 1, None, None))}
+    return dict.fromkeys(("inputIds", "attentionMask"), Edge("int32", (1, settings.length)))
+
+
+def lower_plan(plan: Plan, settings: Settings, progress: Progress) -> list[Template]:
+    """A template for each section."""
+    edges = {plan.inputs[name]: edge for name, edge in input_edges(settings).items()}
+    distinct: dict[Any, Template] = {}
+    templates = []
+    with coreml_patches.applied():
+        for number, section in enumerate(plan.sections):
+            progress("Lowering to MIL", number, len(plan.sections))
+            given = tuple(edges[node] for node in section.inputs)
+            key = (section.fingerprint, given)
+            if key not in distinct:
+                distinct[key] = lower(section, given, settings)
+            templates.append(distinct[key])
+            edges |= zip(section.outputs, distinct[key].outputs, strict=True)
+    return templates

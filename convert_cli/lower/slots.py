@@ -1,0 +1,41 @@
+"""A weight inside the converter: a MIL op with a shape and no value."""
+
+import coremltools as ct
+import numpy as np
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import Function, Operation, Var, types
+from coremltools.converters.mil.mil.input_type import InputSpec, TensorInputType
+from coremltools.converters.mil.mil.ops.defs._op_reqs import register_op
+
+SLOT = "constexpr_slot"
+
+
+# The prefix makes MIL accept it where a constant is required, and keeps the passes from folding it.
+@register_op(opset_version=ct.target.iOS16)
+class constexpr_slot(Operation):
+    input_spec = InputSpec(
+        number=TensorInputType(const=True, type_domain=types.int32),
+        shape=TensorInputType(const=True, type_domain=types.int32),
+        dtype=TensorInputType(const=True, type_domain=types.str),
+    )
+
+    def type_inference(self) -> type:
+        return types.tensor(types.string_to_builtin(self.dtype.val), tuple(map(int, self.shape.val)))
+
+
+def slot(number: int, shape: tuple[int, ...]) -> Var:
+    return mb.constexpr_slot(number=number, shape=np.array(shape, np.int32), dtype="fp32")
+
+
+def absorb_casts(function: Function) -> None:
+    """Each weight and constant is stored in the precision in which it is used."""
+    with function:
+        for op in list(function.operations):
+            source = op.x.op if op.op_type == "cast" and op.dtype.val == "fp16" else None
+            if source and source.op_type == SLOT:
+                stored = mb.constexpr_slot(number=source.number, shape=source.shape, dtype="fp16", before_op=op)
+            elif source and source.op_type == "const":
+                stored = mb.const(val=op.outputs[0].val, before_op=op)
+            else:
+                continue
+            function.replace_uses_of_var_after_op(op, op.outputs[0], stored, force_replace=True)

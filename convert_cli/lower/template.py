@@ -1,0 +1,130 @@
+"""Lowers one section to serialised MIL in which weights are numbered slots."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import coremltools as ct
+import numpy as np
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.backend.mil import helper
+from coremltools.converters.mil.backend.mil.load import MILProtoExporter
+from coremltools.converters.mil.mil import Function, Program, Var, get_new_symbol, types
+from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
+from coremltools.converters.mil.mil.types.symbolic import is_symbolic
+from torch.fx import Node
+
+import coreml_patches
+from convert_cli.errors import ConversionError
+from convert_cli.export import constants
+from convert_cli.export.sections import Section
+from convert_cli.lower import passes, slots, states
+from convert_cli.settings import Settings
+from coreml_patches.ops.dtypes import mil_name
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The MIL type of a value that passes between sections. A flexible size is None."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Template:
+    # The inputs of this `MIL_pb2.Function` are the section's inputs and then its states.
+    function: Any
+    outputs: tuple[Edge, ...]
+    # By the name of a value: the weight or the large constant that it holds, and the node that it came from.
+    slots: dict[str, int]
+    arrays: dict[str, np.ndarray]
+    origins: dict[str, int]
+
+    @property
+    def block(self) -> Any:
+        return self.function.block_specializations[self.function.opset]
+
+
+class _Exporter(MILProtoExporter):
+    """Keeps aside the constants that coremltools would put in the weight file."""
+
+    def __init__(self, program: Program, specification: int) -> None:
+        super().__init__(program, "", specification)
+        self.arrays: dict[str, np.ndarray] = {}
+
+    def create_file_value(self, var: Var) -> Any:
+        self.arrays[var.name] = var.val
+        return helper.create_scalar_value(0)
+
+
+def opset(specification: int) -> str:
+    return ct._OPSET[specification]
+
+
+def lower(section: Section, edges: tuple[Edge, ...], settings: Settings) -> Template:
+    """Call this inside `coreml_patches.applied()`."""
+    symbols: dict[str, Any] = {}
+    formal = {node: _placeholder(node, edge, symbols) for node, edge in zip(section.inputs, edges, strict=True)}
+    for handle in section.states:
+        formal[handle] = mb.state_tensor_placeholder(states.shape(handle, settings.tokens), dtype=types.fp16)
+    inputs = {f"input_{number}": placeholder for number, placeholder in enumerate(formal.values())}
+
+    with Function(inputs, opset_version=ct.target(settings.specification)) as function:
+        values = dict(zip(formal, function.inputs.values(), strict=True))
+        exact = [values[node] for node in section.inputs if values[node].dtype == types.fp32]
+        for node in section.inputs:
+            if values[node].dtype == types.fp16:
+                values[node] = mb.cast(x=values[node], dtype="fp32")
+        for number, node in enumerate(section.weights):
+            values[node] = slots.slot(number, tuple(node.meta["val"].shape))
+        for number, node in enumerate(section.nodes):
+            with mb.scope(ScopeInfo(source=ScopeSource.EXIR_STACK_TRACE, data=[str(number)])):
+                values |= {source: _constant(source) for source in node.all_input_nodes if source not in values}
+                values[node] = _lower_node(node, values)
+        function.set_outputs([values[node] for node in section.outputs])
+    program = Program()
+    program.add_function("main", function)
+    passes.optimise(program, settings.precision == "fp16", exact)
+
+    exporter = _Exporter(program, settings.specification)
+    serialised = exporter.convert_function(function, opset(settings.specification))
+    origins = {
+        var.name: int(scope[0])
+        for op in function.operations
+        if (scope := op.scopes.get(ScopeSource.EXIR_STACK_TRACE))
+        for var in op.outputs
+    }
+    numbers = {op.outputs[0].name: int(op.number.val) for op in function.operations if op.op_type == slots.SLOT}
+    return Template(serialised, tuple(map(_edge, function.outputs)), numbers, exporter.arrays, origins)
+
+
+def _placeholder(node: Node, edge: Edge, symbols: dict[str, Any]) -> Any:
+    sizes = zip(edge.shape, getattr(node.meta["val"], "shape", ()), strict=True)
+    shape = [size or symbols.setdefault(str(meaning), get_new_symbol()) for size, meaning in sizes]
+    return mb.placeholder(tuple(shape), dtype=types.string_to_builtin(edge.dtype), allow_rank0_input=True)
+
+
+def _edge(var: Var) -> Edge:
+    shape = tuple(None if is_symbolic(size) else int(size) for size in var.shape)
+    return Edge(types.builtin_to_string(var.dtype), shape)
+
+
+def _constant(node: Node) -> Var:
+    tensor = constants.value(node).detach()
+    dtype = mil_name(tensor.dtype)
+    if dtype == "int32":
+        # Such extremes stand for "no limit".
+        tensor = tensor.long().clamp(torch.iinfo(torch.int32).min, torch.iinfo(torch.int32).max)
+    wide = {"bool": torch.bool, "int32": torch.int32, "fp16": torch.float16, "fp32": torch.float32}[dtype]
+    return mb.const(val=tensor.to(wide).contiguous().numpy()[()])
+
+
+def _lower_node(node: Node, values: dict[Node, Any]) -> Any:
+    try:
+        return coreml_patches.lower_node(node, values)
+    except coreml_patches.Inexpressible as error:
+        raise ConversionError(f"{error}.") from error
+    except Exception as error:
+        where = node.meta.get("module") or "the model"
+        raise ConversionError(f"{node.target} in {where} could not be lowered: {error}") from error

@@ -1,0 +1,46 @@
+"""Writes Core ML's weight file from pieces. coremltools' own writer takes only whole tensors.
+
+The file is a header and then, for each tensor, a record and its data, each starting at a multiple of 64 bytes.
+"""
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+
+import numpy as np
+
+ALIGNMENT = 64
+_VERSION, _SENTINEL = 2, 0xDEADBEEF
+_CODES = {
+    "fp16": 1, "fp32": 2, "uint8": 3, "int8": 4, "int16": 6, "uint16": 7, "int4": 8, "uint4": 11, "uint6": 13,
+    "int32": 14, "uint32": 15,
+}  # fmt: skip
+
+
+class BlobWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._file.write(bytes(ALIGNMENT))
+        self._count = 0
+
+    def __enter__(self) -> "BlobWriter":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._file:
+            self._file.seek(0)
+            self._file.write(struct.pack("<II", self._count, _VERSION))
+
+    def write(self, dtype: str, pieces: Iterable[np.ndarray], spare_bits: int = 0) -> int:
+        """Returns the offset by which the program refers to the tensor. Packed types come as bytes."""
+        file = self._file
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        offset = file.tell()
+        file.write(bytes(ALIGNMENT))
+        size = sum(file.write(np.ascontiguousarray(piece).data) for piece in pieces)
+        file.seek(offset)
+        file.write(struct.pack("<IIQQQ", _SENTINEL, _CODES[dtype], size, offset + ALIGNMENT, spare_bits))
+        file.seek(offset + ALIGNMENT + size)
+        self._count += 1
+        return offset

@@ -1,0 +1,109 @@
+"""What a user can choose about a package and about its gate. Importing this is quick."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from convert_cli.errors import InputError
+
+# Core ML's specification version for each target.
+TARGETS = {
+    "ios16": 7, "ios17": 8, "ios18": 9, "ios26": 10,
+    "macos13": 7, "macos14": 8, "macos15": 9, "macos26": 10,
+}  # fmt: skip
+PRECISIONS = ("fp16", "fp32")
+RUNTIMES = ("auto", "simulator", "coreml")
+COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
+
+DEFAULT_CONTEXT = 2048
+DEFAULT_LENGTH = 128
+# swift-transformers refuses a stateful model whose token counts span less.
+_SMALLEST_CONTEXT = 3
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(choices)}."
+
+
+def _choose(settings: Any, name: str, choices: Iterable[str]) -> None:
+    value = getattr(settings, name)
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise InputError(f"There is no {name.replace('_', ' ')} {value!r}.", suggestion(str(value), choices))
+    object.__setattr__(settings, name, value.lower())
+
+
+def _bound(settings: Any, name: str, kind: Any, least: float, most: float = float("inf")) -> None:
+    value = getattr(settings, name)
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most):
+        span = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
+        number = "a whole number" if kind is int else "a number"
+        raise InputError(f"--{name.replace('_', '-')} must be {number} {span}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str = "ios18"
+    precision: str = "fp16"
+    # At most one of these is set: the first makes a stateful package, the second a fixed-length one.
+    context: int | None = None
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        _choose(self, "target", TARGETS)
+        _choose(self, "precision", PRECISIONS)
+        _bound(self, "context", int, _SMALLEST_CONTEXT)
+        _bound(self, "length", int, 1)
+        if self.context and self.length:
+            raise InputError(
+                "--context and --length exclude each other.",
+                "Give --context for a stateful package, or --length for a fixed-length one.",
+            )
+
+    @property
+    def specification(self) -> int:
+        return TARGETS[self.target]
+
+    @property
+    def has_states(self) -> bool:
+        """Whether the target has them."""
+        return self.specification >= TARGETS["ios18"]
+
+    @property
+    def tokens(self) -> int:
+        """The most that the package holds."""
+        return self.context or self.length or 0
+
+    @property
+    def variant(self) -> str:
+        return self.precision
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    """A limit that is None takes the default for the kind of package."""
+
+    prompts: str | None = None
+    top_k: int = 5
+    runtime: str = "auto"
+    compute_units: str = "cpu-and-gpu"
+    max_kl: float | None = None
+    max_abs_diff: float | None = None
+    min_top_k_overlap: float | None = None
+    min_argmax_agreement: float | None = None
+    tie_margin: float | None = None
+
+    def __post_init__(self) -> None:
+        _choose(self, "runtime", RUNTIMES)
+        _choose(self, "compute_units", COMPUTE_UNITS)
+        _bound(self, "top_k", int, 1, 64)
+        for name in ("max_kl", "max_abs_diff"):
+            _bound(self, name, int | float, 0)
+        for name in ("min_top_k_overlap", "min_argmax_agreement", "tie_margin"):
+            _bound(self, name, int | float, 0, 1)
+
+
+def names(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)]
