@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from convert_cli.errors import InputError
 from convert_cli.package.blob_reader import WeightFile
 from convert_cli.package.features import Feature, Signature
-from convert_cli.package.program import Function, decode_functions
+from convert_cli.package.program import OPSETS, Function, decode_functions
 
 _MODEL_FOLDER = "@model_path/"
 
@@ -70,6 +70,12 @@ class Package:
         return dict(sorted(self.spec.description.metadata.userDefined.items()))
 
     @property
+    def ios(self) -> int:
+        """The oldest iOS that loads it."""
+        version = self.spec.specificationVersion
+        return next((ios for opset, ios in OPSETS.items() if version <= _specification(opset)), max(OPSETS.values()))
+
+    @property
     def inputs(self) -> dict[str, Feature]:
         return self.signatures[self.default_function].inputs
 
@@ -86,6 +92,11 @@ class Package:
         if name not in self.signatures:
             raise InputError(f"{self.path} has no function {name}.", f"It has {', '.join(self.signatures)}.")
         return self.functions[name]
+
+
+def _specification(opset: str) -> int:
+    """The opset CoreML5 came with version 6 of the specification, and the two have gone up together since."""
+    return int(opset.removeprefix("CoreML")) + 1
 
 
 def _model_file(root: Path) -> Path:

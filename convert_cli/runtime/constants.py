@@ -49,10 +49,8 @@ class Constants:
             return
         self._kept_bytes += size
         tensor = torch.empty(weight.shape, dtype=dtype)
-        start = 0
-        for piece in weight.pieces(_PIECE_ELEMENTS):
+        for start, piece in weight.pieces(_PIECE_ELEMENTS):
             tensor[start : start + len(piece)] = piece
-            start += len(piece)
         self._weights[_identity(value)] = Resident(tensor)
 
     def _open(self, value: Value) -> Weight:

@@ -1,22 +1,27 @@
 """Runs a saved package on torch, on any machine. It is a model of Core ML, not Core ML."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from convert_cli.errors import ConversionError
 from convert_cli.package.op_specs import violations
-from convert_cli.package.program import Function
+from convert_cli.package.program import Function, Value
 from convert_cli.package.reader import Package
 from convert_cli.package.value_types import ELEMENTS
 from convert_cli.runtime.constants import Constants
 from convert_cli.runtime.interface import Feed, NonFinite, Run, Watcher
-from convert_cli.runtime.kernels.registry import KERNELS
 from convert_cli.runtime.rounding import rounding, to_tensor
 from convert_cli.runtime.states import State
-from convert_cli.runtime.steps import STRUCTURAL_OPS, Binder, Frame, Step, run
+from convert_cli.runtime.steps import Binder, Frame, Step, run, unknown_ops
+from convert_cli.runtime.sweep import Lane, Sweep
+
+# Once a package is asked for one prediction after another, this much of its weights stays in memory.
+KEPT_BYTES = 768 << 20
 
 
 class Simulator:
@@ -27,92 +32,124 @@ class Simulator:
             _refuse_what_cannot_run(function)
         self.package = package
         self._constants = Constants()
-        self._steps = functools.cache(self._bind)
+        self._steps: dict[Function, list[Step]] = {}
+        self._kept: set[Function] = set()
 
     def start(self) -> "SimulatorSession":
-        return SimulatorSession(self)
+        return SimulatorSession(self._predict)
 
-    def _bind(self, function: Function) -> list[Step]:
-        return Binder(self._constants, function.opset).block(function.body)
+    def logits(
+        self,
+        runs: Sequence[Run],
+        watchers: Mapping[str, Watcher] | None = None,
+        advance: Callable[[float], None] | None = None,
+    ) -> Iterator[Tensor]:
+        function = self.package.function()
+        watchers = watchers or {}
+        sweep = Sweep(function, self._binder(function), watchers)
+        total, done = sweep.work(runs), 0.0
+
+        def watch(lane: Lane, step: Step) -> None:
+            for value in step.op.outputs:
+                if value.name in watchers:
+                    watchers[value.name](lane.run, lane.number, lane.frame[value])
+
+        def count(work: float) -> None:
+            nonlocal done
+            done += work
+            if advance:
+                advance(min(1.0, done / total))
+
+        lanes = sweep.body(runs, functools.partial(self._frame, function), watch, count)
+        yield from sweep.head(lanes, _ignore, count)
+
+    def first_non_finite(self, runs: Sequence[Run]) -> NonFinite | None:
+        function = self.package.function()
+        sweep = Sweep(function, self._binder(function))
+        open_frame = functools.partial(self._frame, function)
+        try:
+            lanes = sweep.body(runs, open_frame, lambda lane, step: _inspect(lane.run, step, lane.frame), _ignore)
+            for number, own in itertools.groupby(lanes, lambda lane: lane.run):
+                for _ in sweep.head(list(own), functools.partial(_inspect, number), _ignore):
+                    pass
+        except _Found as found:
+            return found.args[0]
+        return None
+
+    @torch.inference_mode()
+    def _predict(self, states: dict[str, State], feed: Feed, name: str | None) -> dict[str, np.ndarray]:
+        function = self.package.function(name)
+        binder = self._binder(function)
+        frame = self._frame(function, feed, states)
+        if function not in self._steps:
+            self._steps[function] = binder.block(function.body)
+        elif function not in self._kept:
+            self._kept.add(function)
+            for op in function.body.ops:
+                if op.type == "linear":
+                    self._constants.keep(op.inputs["weight"][0], KEPT_BYTES)
+        run(self._steps[function], frame)
+        # Copies, since a result can be a view of a state or of a constant.
+        return {
+            value.name: binder.tensor(value)(frame).numpy().astype(ELEMENTS[value.type.dtype].numpy, order="C")
+            for value in function.body.outputs
+        }
+
+    def _binder(self, function: Function) -> Binder:
+        return Binder(self._constants, function.opset)
 
     def _frame(self, function: Function, feed: Feed, states: dict[str, State]) -> Frame:
         arrays = self.package.signatures[function.name].checked(feed)
         frame: Frame = {}
         for value in function.body.inputs:
             if value.type.kind == "state":
-                frame[value] = states.setdefault(value.name, State(value.type))
+                if value.name not in states:
+                    states[value.name] = State(value.type)
+                frame[value] = states[value.name]
             else:
                 frame[value] = rounding(value.type.dtype)(to_tensor(arrays[value.name]))
         return frame
-
-    @torch.no_grad()
-    def logits(
-        self,
-        runs: Sequence[Run],
-        watchers: Mapping[str, Watcher] | None = None,
-        advance: Callable[[float], None] | None = None,
-    ) -> Iterator[torch.Tensor]:
-        function = self.package.function()
-        pieces = []
-        for number, calls in enumerate(runs):
-            states: dict[str, State] = {}
-            for index, call in enumerate(calls):
-                frame = self._frame(function, call.feed, states)
-                for step in self._steps(function):
-                    step.execute(frame)
-                    for value in step.op.outputs:
-                        if watchers and value.name in watchers:
-                            watchers[value.name](number, index, frame[value])
-                    for value in step.dead:
-                        del frame[value]
-                (logits,) = (frame[value] for value in function.body.outputs if value.name == "logits")
-                pieces.append(logits[0, list(call.rows)].float())
-            if advance:
-                advance((number + 1) / len(runs))
-        yield from (piece for piece in pieces if len(piece))
-
-    def first_non_finite(self, runs: Sequence[Run]) -> NonFinite | None:
-        function = self.package.function()
-        for number, calls in enumerate(runs):
-            states: dict[str, State] = {}
-            for call in calls:
-                frame = self._frame(function, call.feed, states)
-                for step in self._steps(function):
-                    step.execute(frame)
-                    for value in step.op.outputs:
-                        if not frame[value].isfinite().all():
-                            return NonFinite(number, step.op.type, value.name, bool(frame[value].isnan().any()))
-                    for value in step.dead:
-                        del frame[value]
-        return None
 
 
 class SimulatorSession:
     """One set of states, which all of the package's functions share by name."""
 
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
+    def __init__(self, predict: Callable[[dict[str, State], Feed, str | None], dict[str, np.ndarray]]) -> None:
+        self._predict = predict
         self._states: dict[str, State] = {}
 
-    @torch.inference_mode()
     def predict(self, feed: Feed, function: str | None = None) -> dict[str, np.ndarray]:
-        simulator = self._simulator
-        chosen = simulator.package.function(function)
-        frame = simulator._frame(chosen, feed, self._states)
-        run(simulator._steps(chosen), frame)
-        binder = Binder(simulator._constants, chosen.opset)
-        return {
-            value.name: binder.tensor(value)(frame).numpy().astype(ELEMENTS[value.type.dtype].numpy, order="C")
-            for value in chosen.body.outputs
-        }
+        return self._predict(self._states, feed, function)
 
 
 def _refuse_what_cannot_run(function: Function) -> None:
-    unknown = {op.type for op in function.body.walk()} - KERNELS.keys() - STRUCTURAL_OPS
-    if unknown:
+    if unknown := unknown_ops(function.body):
         raise ConversionError(
-            f"The simulator does not implement {', '.join(sorted(unknown))}.",
+            f"The simulator does not implement {', '.join(unknown)}.",
             "Run the package on a Mac with `--runtime coreml`.",
         )
-    for op, reason in violations(function):
+    if broken := violations(function):
+        op, reason = broken[0]
         raise ConversionError(f"Core ML would refuse the package's {op}: {reason}.")
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class _Found(Exception):
+    """Ends a sweep at the first NonFinite."""
+
+
+def _inspect(run: int, step: Step, frame: Frame) -> None:
+    """A mask may bring infinities in. An op is at fault for making a NaN of them, not for passing them on."""
+    for value in step.op.outputs:
+        made = _severity([value], frame)
+        if made and made > _severity(step.op.uses(), frame):
+            raise _Found(NonFinite(run, step.op.type, value.name, made == 2))
+
+
+def _severity(values: Iterable[Value], frame: Frame) -> int:
+    """2 if any of the computed values has a NaN, 1 if any has an infinity, and otherwise 0."""
+    tensors = (held for held in map(frame.get, values) if isinstance(held, Tensor) and held.is_floating_point())
+    return max((0 if tensor.isfinite().all() else 1 + bool(tensor.isnan().any()) for tensor in tensors), default=0)

@@ -24,48 +24,64 @@ Getter = Callable[[Frame], Any]
 STRUCTURAL_OPS = frozenset({"read_state", "write_state", "cond", "while_loop"})
 
 # What kernels and torch raise for operands that an op does not define.
-REFUSALS = (ArithmeticError, IndexError, RuntimeError, ValueError)
+_REFUSALS = (ArithmeticError, IndexError, RuntimeError, ValueError)
 
 _rounding = functools.cache(rounding)
+
+
+class OpFailure(ConversionError):
+    def __init__(self, op: Op, reason: str) -> None:
+        self.reason = reason.strip().partition("\n")[0].rstrip(".")
+        super().__init__(f"The package's {op} failed: {self.reason}.")
 
 
 class Step:
     """An op that is ready to run. `dead` are the values that nothing needs after it."""
 
-    __slots__ = ("_roundings", "_shapes", "compute", "dead", "op")
+    __slots__ = ("_compute", "_dead", "_roundings", "_shapes", "op")
 
     def __init__(self, op: Op, compute: Getter, dead: Sequence[Value]) -> None:
         self.op = op
-        self.compute = compute
-        self.dead = dead
+        self._compute = compute
+        self._dead = dead
         self._roundings = [_rounding(value.type.dtype) for value in op.outputs]
         self._shapes: list[Any] = [None] * len(op.outputs)
 
     def execute(self, frame: Frame) -> None:
-        try:
-            results = self.compute(frame)
-            if isinstance(results, Tensor):
-                self._store(frame, 0, results)
-            else:
-                for index, result in enumerate(results):
-                    self._store(frame, index, result)
-        except REFUSALS as error:
-            raise ConversionError(f"The package's {self.op} failed: {error}.") from error
+        results = self.evaluate(frame)
+        if isinstance(results, Tensor):
+            self.store(frame, results)
+        else:
+            for index, result in enumerate(results):
+                self.store(frame, result, index)
 
-    def _store(self, frame: Frame, index: int, result: Tensor) -> None:
+    def evaluate(self, frame: Frame) -> Any:
+        try:
+            return self._compute(frame)
+        except _REFUSALS as error:
+            raise OpFailure(self.op, str(error)) from error
+
+    def store(self, frame: Frame, result: Tensor, index: int = 0) -> None:
         value = self.op.outputs[index]
         if result.shape != self._shapes[index]:
             if not value.type.admits(result.shape):
-                raise ValueError(f"its result has the shape {list(result.shape)}, and {value.type} is declared")
+                raise OpFailure(self.op, f"its result has the shape {list(result.shape)}, and {value.type} is declared")
             self._shapes[index] = result.shape
         frame[value] = self._roundings[index](result)
+
+    def release(self, frame: Frame) -> None:
+        for value in self._dead:
+            del frame[value]
 
 
 def run(steps: Iterable[Step], frame: Frame) -> None:
     for step in steps:
         step.execute(frame)
-        for value in step.dead:
-            del frame[value]
+        step.release(frame)
+
+
+def unknown_ops(block: Block) -> list[str]:
+    return sorted({op.type for op in block.walk()} - KERNELS.keys() - STRUCTURAL_OPS)
 
 
 class Binder:

@@ -34,11 +34,11 @@ class Weight(ABC):
                 runs.append([row, row + 1])
         return torch.cat([self.rows(start, stop) for start, stop in runs or [[0, 0]]])[places]
 
-    def pieces(self, elements: int) -> Iterator[Tensor]:
-        """All rows in order, about so many elements at a time."""
+    def pieces(self, elements: int) -> Iterator[tuple[int, Tensor]]:
+        """All rows in order, about so many elements at a time, each piece with the number of its first row."""
         step = max(1, elements // max(1, math.prod(self.shape[1:])))
         for start in range(0, self.shape[0], step):
-            yield self.rows(start, min(start + step, self.shape[0]))
+            yield start, self.rows(start, min(start + step, self.shape[0]))
 
 
 class Resident(Weight):

@@ -63,7 +63,7 @@ def conv_transpose(
     dilations: Ints = (),
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of the `conv` whose input has the result's shape: that conv's padding is cut from the full result."""
+    """The gradient of a `conv` on the result: that conv's padding is cut from the full result."""
     rank = x.dim() - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     full = torch.convolution(x.float(), weight.float(), None, strides, [0] * rank, dilations, True, [0] * rank, groups)

@@ -49,7 +49,7 @@ def flatten2d(x: Tensor, axis: int = 1) -> Tensor:
 
 @kernel
 def transpose(x: Tensor, perm: Ints) -> Tensor:
-    return x.permute(perm)
+    return x.permute(*perm)
 
 
 @kernel

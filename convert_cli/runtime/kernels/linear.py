@@ -1,5 +1,6 @@
 """Matrix products. All accumulate in fp32."""
 
+import itertools
 import math
 
 import torch
@@ -9,25 +10,53 @@ from torch.nn import functional
 from convert_cli.runtime.kernels.registry import Tensors, kernel, widened
 from convert_cli.runtime.weights import Weight
 
-# How many of a weight's elements are read at once, and how many of those are widened to fp32 at once.
-_READ_ELEMENTS = 1 << 24
-_WIDENED_ELEMENTS = 1 << 20
+# How many of a weight's elements are read at once.
+_READ_ELEMENTS = 1 << 23
+# Up to this many rows, torch's own fp16 product beats widening the weight. It too accumulates in fp32.
+_DIRECT_ROWS = 2
+# From this many rows, oneDNN's product is worth setting up: on AMD processors it is twice as fast as the default.
+_ONEDNN_ROWS = 16 if torch.backends.mkldnn.is_available() else math.inf
 
 
 @kernel
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     outputs, width = weight.shape
-    rows = x.reshape(-1, x.shape[-1])
-    result = rows.new_empty(len(rows), outputs)
-    operand = widened(rows)
-    start = 0
-    for piece in weight.pieces(_READ_ELEMENTS):
-        for part in piece.split(max(1, _WIDENED_ELEMENTS // width)):
+    if x.shape[-1] != width:
+        raise ValueError(f"rows of {x.shape[-1]} do not fit a weight of shape {list(weight.shape)}")
+    if x.is_meta or not x.is_floating_point():
+        return functional.linear(x, weight.whole().to(x.dtype), None if bias is None else bias.to(x.dtype))
+    rows = x.numel() // width
+    if rows > _DIRECT_ROWS:
+        return _widened_linear(x.reshape(rows, width), weight, bias).view(*x.shape[:-1], outputs)
+    # A bias is added before the rounding only when the input is a matrix.
+    operand = x if bias is None else x.reshape(rows, width)
+    parts = [_direct_linear(operand, piece, bias, start) for start, piece in weight.pieces(_READ_ELEMENTS)]
+    result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    return result if bias is None else result.view(*x.shape[:-1], outputs)
+
+
+def _direct_linear(x: Tensor, piece: Tensor, bias: Tensor | None, start: int) -> Tensor:
+    offset = None if bias is None else bias[start : start + len(piece)]
+    if piece.dtype is x.dtype and (offset is None or offset.dtype is x.dtype):
+        return functional.linear(x, piece, offset)
+    return functional.linear(x.float(), piece.float(), None if offset is None else offset.float())
+
+
+def _widened_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """Widens the weight part by part. The parts stay in the processor's cache, unless the rows are too many to."""
+    outputs, width = weight.shape
+    result = x.new_empty(len(x), outputs)
+    use_onednn = len(x) >= _ONEDNN_ROWS
+    operand = x.float().to_mkldnn() if use_onednn else x.float()
+    step = min(outputs, max(1, (1 << 21 if len(x) >= 256 else 1 << 19) // width))
+    scratch = torch.empty(step, width)
+    for first, piece in weight.pieces(step * width * max(1, _READ_ELEMENTS // (step * width))):
+        for start, part in zip(itertools.count(first, step), piece.split(step)):
             stop = start + len(part)
-            offset = None if bias is None else widened(bias[start:stop])
-            result[:, start:stop] = functional.linear(operand, widened(part), offset)
-            start = stop
-    return result.view(*x.shape[:-1], outputs)
+            wide = part if part.dtype is torch.float32 else scratch[: len(part)].copy_(part)
+            product = functional.linear(operand, wide, None if bias is None else bias[start:stop].float())
+            result[:, start:stop] = product.to_dense() if use_onednn else product
+    return result
 
 
 @kernel

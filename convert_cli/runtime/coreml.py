@@ -1,0 +1,81 @@
+"""Runs a saved package on Core ML itself, through coremltools. This has been tested only on a stand-in."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import coremltools as ct
+import numpy as np
+import torch
+
+from convert_cli.errors import ConversionError
+from convert_cli.package.reader import Package
+from convert_cli.runtime.interface import Feed, Run, Watcher
+from convert_cli.runtime.selection import COMPUTE_UNITS
+from convert_cli.runtime.sweep import PIECE_ELEMENTS
+
+
+class CoreML:
+    name = "coreml"
+
+    def __init__(self, package: Package, compute_units: str = "cpu-and-gpu") -> None:
+        self.package = package
+        self._compute_units = ct.ComputeUnit[COMPUTE_UNITS[compute_units]]
+        self.model = functools.cache(self._load)
+        self.model(package.default_function)
+
+    def start(self) -> "CoreMLSession":
+        return CoreMLSession(self)
+
+    def logits(
+        self,
+        runs: Sequence[Run],
+        watchers: Mapping[str, Watcher] | None = None,
+        advance: Callable[[float], None] | None = None,
+    ) -> Iterator[torch.Tensor]:
+        total, done = sum(map(len, runs)), 0
+        for calls in runs:
+            session = self.start()
+            for call in calls:
+                logits = session.predict(call.feed)["logits"][0]
+                done += 1
+                if advance:
+                    advance(done / total)
+                rows, step = list(call.rows), max(1, PIECE_ELEMENTS // logits.shape[-1])
+                for start in range(0, len(rows), step):
+                    yield torch.from_numpy(logits[rows[start : start + step]]).float()
+
+    def first_non_finite(self, runs: Sequence[Run]) -> None:
+        """Core ML shows only a program's outputs."""
+
+    def _load(self, function: str) -> Any:
+        name = function if self.package.spec.description.functions else None
+        try:
+            with warnings.catch_warnings():
+                # When Core ML refuses a package, coremltools warns and returns a model that cannot predict.
+                warnings.filterwarnings("error", "You will not be able to run predict", RuntimeWarning)
+                return ct.models.MLModel(str(self.package.path), compute_units=self._compute_units, function_name=name)
+        except Exception as error:  # coremltools raises plain Exception
+            raise ConversionError(f"Core ML could not load {self.package.path}: {error}") from error
+
+
+class CoreMLSession:
+    """One set of states. Core ML makes it from the first function that needs one."""
+
+    def __init__(self, runtime: CoreML) -> None:
+        self._runtime = runtime
+        self._state: Any = None
+
+    def predict(self, feed: Feed, function: str | None = None) -> dict[str, np.ndarray]:
+        package = self._runtime.package
+        name = package.function(function).name
+        signature = package.signatures[name]
+        arrays = signature.checked(feed)
+        model = self._runtime.model(name)
+        try:
+            if signature.states and self._state is None:
+                self._state = model.make_state()
+            return model.predict(arrays, state=self._state if signature.states else None)
+        except Exception as error:  # coremltools raises plain Exception
+            raise ConversionError(f"Core ML could not run {package.path}: {error}") from error

@@ -1,0 +1,188 @@
+"""Takes many calls through a program together, so that each weight is read once for all of them.
+
+The calls go one by one through each stretch between two `linear` ops, and meet at the `linear`, which takes all their
+rows as one matrix. Calls that share a state see each other's writes in order, because no stretch ends while a state
+is in use.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from convert_cli.errors import InputError
+from convert_cli.package.program import Function, Op, Value
+from convert_cli.runtime.head import find_head
+from convert_cli.runtime.interface import Call, Feed, Run
+from convert_cli.runtime.states import State, tightened, touches_by_state
+from convert_cli.runtime.steps import Binder, Frame, Step
+
+# How many tokens go through the program together.
+GROUP_TOKENS = 4096
+# How many logits are computed at once, and how many are handed over at once.
+HEAD_ELEMENTS = 1 << 25
+PIECE_ELEMENTS = 1 << 23
+
+
+@dataclass
+class Lane:
+    """One call on its way through the program."""
+
+    run: int
+    number: int
+    call: Call
+    ends_run: bool
+    states: dict[str, State]
+    frame: Frame = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        """The length of the token ids, which are the integer input; for other programs, at least one."""
+        return max((array.size for array in self.call.feed.values() if array.dtype.kind in "iu"), default=1)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Steps that each call takes alone, the states that they use, and the `linear` at which the calls then meet."""
+
+    steps: Sequence[Step]
+    states: Sequence[Value]
+    meeting: Step | None
+
+
+class Sweep:
+    def __init__(self, function: Function, binder: Binder, watched: Collection[str] = ()) -> None:
+        logits = next((value for value in function.body.outputs if value.name == "logits"), None)
+        if logits is None or len(logits.type.shape) != 3:
+            raise InputError("The package has no output `logits` of shape [1, tokens, vocabulary].")
+        ops = tightened(function.body)
+        head = find_head(ops, logits, watched)
+        in_head = set(head.ops)
+        body = [op for op in ops if op not in in_head]
+        self._logits = logits
+        self._head_inputs = {value: binder.tensor(value) for value in head.inputs}
+        self._head = binder.steps(head.ops, [logits])
+        self._stretches = _stretches(binder.steps(body, head.inputs))
+        self._body_cost, self._head_cost = _cost(body), _cost(head.ops)
+
+    def body(
+        self,
+        runs: Sequence[Run],
+        open_frame: Callable[[Feed, dict[str, State]], Frame],
+        observe: Callable[[Lane, Step], None],
+        advance: Callable[[float], None],
+    ) -> list[Lane]:
+        """Runs all but the head, calling `observe` after each step of each call.
+
+        Each lane's frame is left with the wanted rows of the head's inputs. `advance` takes the work just done.
+        """
+        lanes = _lanes(runs)
+        for group in _groups(lanes):
+            for lane in group:
+                lane.frame = open_frame(lane.call.feed, lane.states)
+            share = sum(lane.tokens for lane in group) * self._body_cost / len(self._stretches)
+            for stretch in self._stretches:
+                for lane in group:
+                    _take_turn(stretch, lane, observe)
+                    if stretch.meeting is None:
+                        lane.frame = self._wanted_rows(lane)
+                if stretch.meeting:
+                    _meet(stretch.meeting, group, observe)
+                advance(share)
+        return lanes
+
+    def head(
+        self, lanes: Sequence[Lane], observe: Callable[[Step, Frame], None], advance: Callable[[float], None]
+    ) -> Iterator[Tensor]:
+        """The logits of the rows that `body` left in these lanes."""
+        if not any(len(lane.call.rows) for lane in lanes):
+            return
+        vocabulary = self._logits.type.shape[-1] or 1
+        step_rows, piece_rows = (max(1, elements // vocabulary) for elements in (HEAD_ELEMENTS, PIECE_ELEMENTS))
+        inputs = [torch.cat([lane.frame.pop(value) for lane in lanes], 1) for value in self._head_inputs]
+        for parts in zip(*(rows.split(step_rows, 1) for rows in inputs), strict=True):
+            frame = dict(zip(self._head_inputs, parts, strict=True))
+            for step in self._head:
+                step.execute(frame)
+                observe(step, frame)
+                step.release(frame)
+            advance(parts[0].shape[1] * self._head_cost)
+            yield from (piece.float() for piece in frame.pop(self._logits)[0].split(piece_rows))
+
+    def work(self, runs: Sequence[Run]) -> float:
+        """The sum of all that `advance` is given."""
+        return sum(lane.tokens * self._body_cost + len(lane.call.rows) * self._head_cost for lane in _lanes(runs))
+
+    def _wanted_rows(self, lane: Lane) -> Frame:
+        inputs = {value: get(lane.frame) for value, get in self._head_inputs.items()}
+        tokens = max(tensor.shape[1] for tensor in inputs.values())
+        rows = torch.tensor(list(lane.call.rows), dtype=torch.long)
+        return {value: tensor[:1].expand(1, tokens, -1)[:, rows] for value, tensor in inputs.items()}
+
+
+def _cost(ops: Sequence[Op]) -> int:
+    """About how many multiplications a token takes."""
+    return 1 + sum(op.inputs["weight"][0].type.count for op in ops if op.type == "linear")
+
+
+def _lanes(runs: Sequence[Run]) -> list[Lane]:
+    lanes = []
+    for run, calls in enumerate(runs):
+        states: dict[str, State] = {}
+        lanes += [Lane(run, number, call, number == len(calls) - 1, states) for number, call in enumerate(calls)]
+    return lanes
+
+
+def _groups(lanes: Sequence[Lane]) -> Iterator[list[Lane]]:
+    group: list[Lane] = []
+    tokens = 0
+    for lane in lanes:
+        if group and tokens + lane.tokens > GROUP_TOKENS:
+            yield group
+            group, tokens = [], 0
+        group.append(lane)
+        tokens += lane.tokens
+    if group:
+        yield group
+
+
+def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
+    touches = touches_by_state([step.op for step in steps])
+    in_use = {index for places in touches.values() for index in range(places[0], places[-1] + 1)}
+    meetings = [
+        index
+        for index, step in enumerate(steps)
+        if step.op.type == "linear" and index not in in_use and not step.op.inputs["x"][0].is_constant
+    ]
+    return [
+        _Stretch(
+            steps[before + 1 : end],
+            [state for state, places in touches.items() if before < places[0] < end],
+            steps[end] if end < len(steps) else None,
+        )
+        for before, end in zip([-1, *meetings], [*meetings, len(steps)], strict=True)
+    ]
+
+
+def _take_turn(stretch: _Stretch, lane: Lane, observe: Callable[[Lane, Step], None]) -> None:
+    frame = lane.frame
+    for step in stretch.steps:
+        step.execute(frame)
+        observe(lane, step)
+        step.release(frame)
+    for state in stretch.states:
+        # The next call writes to the state before this one goes on.
+        frame[state].detach_views(frame, list(frame))
+        if lane.ends_run:
+            frame[state].clear()
+
+
+def _meet(linear: Step, lanes: Sequence[Lane], observe: Callable[[Lane, Step], None]) -> None:
+    source = linear.op.inputs["x"][0]
+    shapes = [lane.frame[source].shape[:-1] for lane in lanes]
+    rows = linear.evaluate({source: torch.cat([lane.frame[source].unsqueeze(0).flatten(0, -2) for lane in lanes])})
+    for lane, shape, part in zip(lanes, shapes, rows.split([shape.numel() for shape in shapes]), strict=True):
+        linear.store(lane.frame, part.view(*shape, rows.shape[-1]))
+        observe(lane, linear)
+        linear.release(lane.frame)
