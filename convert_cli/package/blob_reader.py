@@ -80,19 +80,20 @@ class Blob:
     type: ValueType
 
     def read(self) -> np.ndarray:
-        return self._elements(0, self.type.count).reshape(self._shape)
+        return self.elements(0, self.type.count).reshape(self._shape)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """`read()[start:stop]`, touching only those bytes."""
         inner = self._shape[1:]
         width = math.prod(inner)
-        return self._elements(start * width, (stop - start) * width).reshape(stop - start, *inner)
+        return self.elements(start * width, (stop - start) * width).reshape(stop - start, *inner)
 
     @property
     def _shape(self) -> tuple[int, ...]:
         return tuple(size or 0 for size in self.type.shape)
 
-    def _elements(self, first: int, count: int) -> np.ndarray:
+    def elements(self, first: int, count: int) -> np.ndarray:
+        """A stretch of the flattened tensor."""
         bits = ELEMENTS[self.type.dtype].bits
         # Packed elements line up with a byte at least once in every eight.
         skipped = first % 8 if bits < 8 else 0

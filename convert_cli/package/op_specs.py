@@ -13,6 +13,7 @@ from coremltools.converters.mil.mil import Builder, Var, get_new_symbol, types
 from coremltools.converters.mil.mil import Function as MilFunction
 from coremltools.converters.mil.mil.input_type import InternalInputType, TupleInputType
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
+from coremltools.converters.mil.mil.passes.defs.preprocess import NameSanitizer
 
 from convert_cli.package.blob_reader import Blob
 from convert_cli.package.program import OPSETS, Function, Op, Value
@@ -36,11 +37,17 @@ def violations(function: Function) -> tuple[tuple[Op, str], ...]:
     return tuple(found)
 
 
+def is_reserved(name: str) -> bool:
+    """Whether a valid identifier is one that coremltools would rename."""
+    return name.isalnum() and NameSanitizer().sanitize_name(name) != name
+
+
 def first_opset(op_type: str) -> int | None:
     """The iOS version that introduced an op, or None for a name that is no op."""
     return next((opset for opset in OPSETS.values() if _definition(op_type, opset)), None)
 
 
+@functools.cache
 def _definition(op_type: str, opset: int) -> Any:
     # A saved program spells the update of a state as write_state, which has no class of its own.
     versions = SSAOpRegistry.core_ops.get("read_state" if op_type == "write_state" else op_type, {})

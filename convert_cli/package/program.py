@@ -45,7 +45,7 @@ class Op:
         """The values that it reads, with those that its blocks take from outside."""
         used = [value for values in self.inputs.values() for value in values]
         for block in self.blocks:
-            local = {*block.inputs, *(value for op in block.ops for value in op.outputs)}
+            local = set(block.values())
             inner = [*(value for op in block.ops for value in op.uses()), *block.outputs]
             used += [value for value in inner if value not in local]
         return used
@@ -63,6 +63,10 @@ class Block:
     constants: tuple[Value, ...]
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
+
+    def values(self) -> list[Value]:
+        """All that it defines, without those of nested blocks."""
+        return [*self.inputs, *self.constants, *(value for op in self.ops for value in op.outputs)]
 
     def walk(self) -> Iterator[Op]:
         """Every op, with those of nested blocks."""

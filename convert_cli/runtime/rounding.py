@@ -1,5 +1,6 @@
 """How torch holds each of MIL's element types, and how a result is brought to one."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,7 @@ from convert_cli.package.value_types import ELEMENTS
 _CARRIERS: dict[str, type[np.generic]] = {"uint16": np.int32, "uint32": np.int64}
 
 
+@functools.cache
 def carrier(dtype: str) -> torch.dtype:
     return to_tensor(np.empty(0, ELEMENTS[dtype].numpy)).dtype
 
@@ -22,6 +24,7 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
+@functools.cache
 def rounding(dtype: str) -> Callable[[Tensor], Tensor]:
     """Floats round to nearest and overflow to infinity. Integers drop their fraction and wrap."""
     held = carrier(dtype)

@@ -1,6 +1,5 @@
 """Binds each op of a block to its kernel and its constants, once, and runs the result."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -24,13 +23,12 @@ Getter = Callable[[Frame], Any]
 STRUCTURAL_OPS = frozenset({"read_state", "write_state", "cond", "while_loop"})
 
 # What kernels and torch raise for operands that an op does not define.
-_REFUSALS = (ArithmeticError, IndexError, RuntimeError, ValueError)
-
-_rounding = functools.cache(rounding)
+REFUSALS = (ArithmeticError, IndexError, RuntimeError, ValueError)
 
 
 class OpFailure(ConversionError):
     def __init__(self, op: Op, reason: str) -> None:
+        self.op = op
         self.reason = reason.strip().partition("\n")[0].rstrip(".")
         super().__init__(f"The package's {op} failed: {self.reason}.")
 
@@ -44,7 +42,7 @@ class Step:
         self.op = op
         self._compute = compute
         self._dead = dead
-        self._roundings = [_rounding(value.type.dtype) for value in op.outputs]
+        self._roundings = [rounding(value.type.dtype) for value in op.outputs]
         self._shapes: list[Any] = [None] * len(op.outputs)
 
     def execute(self, frame: Frame) -> None:
@@ -58,7 +56,7 @@ class Step:
     def evaluate(self, frame: Frame) -> Any:
         try:
             return self._compute(frame)
-        except _REFUSALS as error:
+        except REFUSALS as error:
             raise OpFailure(self.op, str(error)) from error
 
     def store(self, frame: Frame, result: Tensor, index: int = 0) -> None:
