@@ -62,15 +62,15 @@ runs:
         reports=$(mktemp -d "$RUNNER_TEMP/parity.XXXXXX")
 
         gate() {
-          local words word arguments=()
+          local words word argv=()
           # xargs reads quotes as a shell does, and expands nothing.
           if ! words=$(xargs printf '%s\n' <<<"$ARGUMENTS") || [[ -z $words ]]; then
             echo "error: the input 'arguments' is empty or has an unclosed quote." >&2
             return 2
           fi
-          while IFS= read -r word; do arguments+=("$word"); done <<<"$words"
-          for form in json md html xml; do arguments+=(--report "$reports/report.$form"); done
-          "$RUNNER_TEMP/coreml-convert/bin/coreml-convert" "${arguments[@]}"
+          while IFS= read -r word; do argv+=("$word"); done <<<"$words"
+          for form in json md html xml; do argv+=(--report "$reports/report.$form"); done
+          "$RUNNER_TEMP/coreml-convert/bin/coreml-convert" "${argv[@]}"
         }
 
         # The log quotes prompts and tokens, which the runner must not take for workflow commands.
