@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from convert_cli.errors import InputError
 
-# Core ML's specification version for each target.
+# The iOS whose Core ML each target has, and that Core ML's specification version.
 TARGETS = {
-    "ios16": 7, "ios17": 8, "ios18": 9, "ios26": 10,
-    "macos13": 7, "macos14": 8, "macos15": 9, "macos26": 10,
+    "ios16": 16, "ios17": 17, "ios18": 18, "ios26": 26,
+    "macos13": 16, "macos14": 17, "macos15": 18, "macos26": 26,
 }  # fmt: skip
+_SPECIFICATIONS = {16: 7, 17: 8, 18: 9, 26: 10}
 PRECISIONS = ("fp16", "fp32")
 RUNTIMES = ("auto", "simulator", "coreml")
 COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
@@ -63,13 +64,17 @@ class Settings:
             )
 
     @property
-    def specification(self) -> int:
+    def ios(self) -> int:
         return TARGETS[self.target]
+
+    @property
+    def specification(self) -> int:
+        return _SPECIFICATIONS[self.ios]
 
     @property
     def has_states(self) -> bool:
         """Whether the target has them."""
-        return self.specification >= TARGETS["ios18"]
+        return self.ios >= 18
 
     @property
     def tokens(self) -> int:
@@ -79,6 +84,15 @@ class Settings:
     @property
     def variant(self) -> str:
         return self.precision
+
+    def __str__(self) -> str:
+        form = f"stateful, context {self.context}" if self.context else f"fixed length {self.length}"
+        return f"{self.variant}, {form}, {self.target}"
+
+    def as_variant(self, name: str) -> "Settings":
+        if name not in PRECISIONS:
+            raise InputError(f"There is no variant {name!r}.", suggestion(name, PRECISIONS))
+        return replace(self, precision=name)
 
 
 @dataclass(frozen=True)

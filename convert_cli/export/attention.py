@@ -77,7 +77,9 @@ def _fuse(node: Node) -> None:
     if not is_call(masked, aten.add.Tensor) or masked.kwargs or len(masked.all_input_nodes) != 2:
         return
     (scores, mask), scale = masked.all_input_nodes, 1.0
-    while is_call(scores, aten.mul, aten.div) and isinstance(factor := scores.args[1], int | float) and not scores.kwargs:
+    while (
+        is_call(scores, aten.mul, aten.div) and isinstance(factor := scores.args[1], int | float) and not scores.kwargs
+    ):
         scale *= factor if is_call(scores, aten.mul) else 1 / factor
         scores = scores.all_input_nodes[0]
     if not is_call(scores, aten.matmul) or not (keys := _transposed(scores.all_input_nodes[-1])):

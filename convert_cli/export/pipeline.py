@@ -12,7 +12,9 @@ from convert_cli.errors import ConversionError, Error
 from convert_cli.export import attention, constants, sections, sizes, steps, stream, tables, tracing
 from convert_cli.export.sections import Section
 from convert_cli.settings import Settings
-from convert_cli.source.model import Source
+
+# Of the forms that transformers offers, those that are made of plain ops.
+IMPLEMENTATIONS = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,8 @@ class Plan:
     stream_scale: float
 
 
-def export(source: Source, settings: Settings) -> Graph:
-    """The step's whole graph. Its placeholders are the package's inputs."""
-    model = source.load(attn_implementation="eager", experts_implementation="batched_mm")
+def export(model: torch.nn.Module, settings: Settings) -> Graph:
+    """The step's whole graph, whose placeholders are the package's inputs. The model is used up."""
     step = steps.Stateful(model, settings.tokens) if settings.context else steps.Fixed(model, settings.tokens)
     with torch.no_grad():
         with _explained(stateful=bool(settings.context)):

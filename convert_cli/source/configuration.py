@@ -10,6 +10,7 @@ from convert_cli.source.checkpoint import read_json
 from convert_cli.source.location import Location
 
 _USE_ORIGINAL = "Convert the unquantised transformers model that it was made from; --weights compresses it."
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _DECODERS_ONLY = "Only decoders (causal language models) can be converted."
 
 
@@ -23,7 +24,9 @@ def read(location: Location, trust_remote_code: bool) -> Any:
     if "quantization" in raw:
         raise InputError(f"{location} is a quantised MLX model.", _USE_ORIGINAL)
     if quantised := raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
-        raise InputError(f"{location} is already quantised ({quantised.get('quant_method', 'unnamed')}).", _USE_ORIGINAL)
+        raise InputError(
+            f"{location} is already quantised ({quantised.get('quant_method', 'unnamed')}).", _USE_ORIGINAL
+        )
 
     kind = raw.get("model_type")
     brings_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
@@ -51,3 +54,10 @@ def position_limit(config: Any) -> int | None:
     text = config.get_text_config()
     limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def windows(config: Any) -> list[int]:
+    """How far back each kind of sliding or chunked layer sees."""
+    layers = config.get_text_config().per_layer_config
+    sizes = {getattr(layer, name, None) for layer in layers for name in _WINDOWS}
+    return sorted(size for size in sizes if isinstance(size, int) and size > 0)

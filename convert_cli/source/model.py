@@ -84,15 +84,20 @@ class Source:
             raise InputError(f"{self.location} lacks the weight {missing[0]}{more}.", mend)
         return model.requires_grad_(False)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart by their vectors and a row of their largest matrix, however those are named and stored.
 
-def fingerprint(model: torch.nn.Module) -> str:
-    """Tells models apart by all their shapes and a sample of their weights, however those are stored."""
-    parameters = list(model.parameters())
-    digest = hashlib.sha256(repr([tuple(parameter.shape) for parameter in parameters]).encode())
-    for parameter in parameters[:1] + [parameter for parameter in parameters if parameter.dim() == 1][:16]:
-        middle = torch.tensor([deferred.row_count(parameter) // 2])
-        digest.update(deferred.rows(parameter, middle).float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+        Packages and saved references hold it, so it must never change.
+        """
+        tensors = [tensor for tensor in self.weights.values() if tensor.is_floating_point() and tensor.dim() in (1, 2)]
+        largest = max((tensor.numel() for tensor in tensors), default=0)
+        samples = {
+            deferred.rows(tensor, torch.tensor([deferred.row_count(tensor) // 2])).numpy().tobytes()
+            for tensor in tensors
+            if tensor.dim() == 1 or tensor.numel() == largest
+        }
+        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
 
 
 def layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -84,7 +84,9 @@ def _should_cast(narrowing: add_int16_cast, op: Operation, name: str) -> bool:
     if var.dtype == types.str:
         fits = op.op_type == "topk" and _at_most(np.iinfo(np.uint16).max, op.x.shape[op.axis.val])
     elif name == "indices":
-        fits = _at_most(np.iinfo(np.int16).max, *(op.x.shape if op.op_type == "gather_nd" else [op.x.shape[op.axis.val]]))
+        fits = _at_most(
+            np.iinfo(np.int16).max, *(op.x.shape if op.op_type == "gather_nd" else [op.x.shape[op.axis.val]])
+        )
     else:
         fits = var.op is not None and var.op.op_type == "const"
     return fits and _stock_should_cast(narrowing, op, name)

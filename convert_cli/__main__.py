@@ -1,0 +1,3 @@
+from convert_cli.cli.main import run
+
+run()

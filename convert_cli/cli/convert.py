@@ -1,0 +1,46 @@
+from typing import Any
+
+import click
+
+from convert_cli import __version__, settings
+from convert_cli.cli import console, options
+from convert_cli.jobs.convert import convert
+from convert_cli.package import layout
+from convert_cli.report import numbers
+
+_COMMANDS = """\b
+Other commands, each with its own --help:
+  verify PACKAGE           Check a package against PyTorch.
+  compare MODEL            Build several variants, and compare them.
+  generate PACKAGE PROMPT  Stream text from a package.
+  inspect PACKAGE          Show what a package holds, and lint it.
+  presets                  List the presets.
+
+Exit status: 0 passed, 1 the gate failed, 2 bad usage or input, 3 could not convert or run.
+"""
+
+
+@click.command(epilog=_COMMANDS)
+@options.model
+@click.option("--output", "-o", type=click.Path(readable=False), help="The default is ./NAME.mlpackage.")
+@options.form
+@options.choice("--precision", settings.PRECISIONS, "fp16 (the default) or fp32.")
+@click.option("--no-verify", is_flag=True, help="Skip the gate.")
+@options.gate
+@options.trust
+@options.verbose
+@click.version_option(__version__, prog_name="coreml-convert", message="%(prog)s %(version)s")
+def command(model: str, no_verify: bool, **given: Any) -> int:
+    """Convert a Hugging Face decoder to Core ML, and check it against PyTorch.
+
+    MODEL is a preset, a Hub id, a folder, or a preset file of your own.
+    """
+    with console.progress() as progress:
+        done = convert(model, verify=not no_verify, progress=progress, **given)
+    status = console.show(done.report) if done.report else 0
+    facts = f"{numbers.size(done.bytes)}, {done.settings}{'' if done.report else ', not verified'}"
+    console.say(f"{'Wrote' if done.passed else 'Kept the failed package as'} {done.path} ({facts})")
+    console.say(f"The tokenizer is in {layout.tokenizer_of(done.path)}")
+    for note in done.notes:
+        console.say(note)
+    return status

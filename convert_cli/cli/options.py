@@ -1,0 +1,80 @@
+"""Options that several commands share. Their values are checked where the Python API's are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from convert_cli import presets, settings
+
+
+def _all(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def choice(flag: str, choices: Any, help: str) -> Callable[[Any], Any]:
+    def complete(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+        return [name for name in choices if name.startswith(begun)]
+
+    return click.option(flag, metavar="NAME", shell_complete=complete, help=help)
+
+
+def complete_model(context: click.Context, parameter: click.Parameter | None, begun: str) -> list[CompletionItem]:
+    named = [CompletionItem(name) for name in presets.shipped() if name.startswith(begun)]
+    return named or [CompletionItem(begun, type="file")]
+
+
+model = click.argument("model", shell_complete=complete_model)
+package = click.argument("package", type=click.Path(readable=False))
+revision = click.option("--revision", metavar="REV", help="The Hub model's branch, tag or commit.")
+
+form = _all(
+    choice(
+        "--target", settings.TARGETS, "ios16, ios17, ios18 (the default), ios26, macos13, macos14, macos15 or macos26."
+    ),
+    click.option(
+        "--context", type=int, metavar="N", help="Tokens that the stateful package holds. The default is 2048."
+    ),
+    click.option("--length", type=int, metavar="N", help="Make a fixed-length package of N tokens, with no state."),
+    revision,
+)
+
+runtime = _all(
+    choice("--runtime", settings.RUNTIMES, "auto (Core ML on a Mac, else the simulator), simulator or coreml."),
+    choice(
+        "--compute-units", settings.COMPUTE_UNITS, "On Core ML: cpu-and-gpu (the default), cpu-only, cpu-and-ne or all."
+    ),
+)
+
+gate = _all(
+    click.option(
+        "--prompts",
+        type=click.Path(readable=False),
+        metavar="FILE",
+        help="Your own prompts: one per line, or JSON Lines.",
+    ),
+    click.option(
+        "--report",
+        "reports",
+        type=click.Path(readable=False),
+        metavar="FILE",
+        multiple=True,
+        help="Write a .json, .md, .html or .xml (JUnit) report. Repeatable.",
+    ),
+    runtime,
+    click.option("--top-k", type=int, metavar="K", help="How many of the best tokens to compare. The default is 5."),
+    click.option("--max-kl", type=float, metavar="X", help="Limit on each probe's mean KL divergence."),
+    click.option("--max-abs-diff", type=float, metavar="X", help="Limit on the difference in any logit."),
+    click.option("--min-argmax-agreement", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
+    click.option("--min-top-k-overlap", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
+    click.option("--tie-margin", type=float, metavar="X", help="A tie, as a fraction of the largest logit."),
+)
+
+verbose = click.option("--verbose", "-v", is_flag=True, help="Show the libraries' logs, and tracebacks.")
+trust = click.option("--trust-remote-code", is_flag=True, help="Run Python code from the model's repository.")

@@ -1,0 +1,70 @@
+"""`convert MODEL`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convert_cli import presets
+from convert_cli.errors import InputError
+from convert_cli.jobs import noise, outputs
+from convert_cli.package import destination, layout
+from convert_cli.parity import prompts
+from convert_cli.parity.record import Report
+from convert_cli.progress import Progress, silent
+from convert_cli.settings import Settings
+
+
+@dataclass(frozen=True)
+class Conversion:
+    # A package that failed the gate is at NAME.failed.mlpackage.
+    path: Path
+    bytes: int
+    settings: Settings
+    # None if the package was not verified.
+    report: Report | None
+    notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return self.report is None or self.report.verdict == "pass"
+
+
+def convert(
+    model: str | Path,
+    *,
+    output: str | Path | None = None,
+    verify: bool = True,
+    reports: outputs.Paths = (),
+    trust_remote_code: bool = False,
+    verbose: bool = False,
+    progress: Progress = silent,
+    **options: Any,
+) -> Conversion:
+    """`options` are a preset's keys: `target`, `precision`, `context`, `length`, `revision`, and the gate's."""
+    request = presets.resolve(model, options)
+    report_paths = outputs.report_paths(reports, request.gate.prompts)
+    if not verify and (report_paths or options.get("prompts")):
+        raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
+    given = prompts.read(request.gate.prompts) if verify else None
+    path = Path(output or Path(request.model).resolve().name + layout.SUFFIX)
+
+    with destination.staged(path) as staging:
+        progress("Loading PyTorch and coremltools")
+        with noise.libraries(verbose):
+            from convert_cli.jobs.building import Build
+
+            build = Build(request, given, trust_remote_code, progress)
+            package = build.write(staging.package, build.settings, staging.destination.parent)
+            report = build.check(package) if verify else None
+        progress("Saving")
+        path = staging.publish(passed=report is None or report.verdict == "pass")
+    if report:
+        report = dataclasses.replace(report, variants=(dataclasses.replace(report.variants[0], package=path.name),))
+        outputs.write_reports(report, report_paths)
+    notes = []
+    if build.settings.length and not request.settings.length:
+        notes.append(
+            f"{build.settings.target} has no states, which need ios18 or macos15: this package is fixed-length."
+        )
+    return Conversion(path, package.bytes, build.settings, report, tuple(notes))

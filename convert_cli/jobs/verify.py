@@ -1,0 +1,88 @@
+"""`convert verify PACKAGE`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from convert_cli import presets
+from convert_cli.errors import InputError
+from convert_cli.jobs import noise, outputs
+from convert_cli.parity import prompts
+from convert_cli.parity.record import Report
+from convert_cli.progress import Progress, silent
+from convert_cli.settings import GateOptions, names
+
+if TYPE_CHECKING:
+    from convert_cli.package.metadata import Metadata
+
+
+def verify(
+    package: str | Path,
+    *,
+    model: str | Path | None = None,
+    revision: str | None = None,
+    reference: str | Path | None = None,
+    save_reference: str | Path | None = None,
+    reports: outputs.Paths = (),
+    trust_remote_code: bool = False,
+    verbose: bool = False,
+    progress: Progress = silent,
+    **options: Any,
+) -> Report:
+    """`options` are the gate's. A preset given as `model` supplies those that are left out."""
+    path = Path(package)
+    presets.refuse_unknown(options, names(GateOptions))
+    request = presets.resolve(model, options | {"revision": revision}) if model else None
+    gate_options = request.gate if request else presets.pick(GateOptions, options)
+    if reference and (save_reference or options.get("prompts")):
+        raise InputError("A saved reference brings its own prompts and results.", "Leave out --reference to make one.")
+    report_paths = outputs.report_paths(reports, gate_options.prompts)
+    if save_reference:
+        outputs.check_writable(Path(save_reference), gate_options.prompts)
+    given = [] if reference else prompts.read(gate_options.prompts)
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Give the path of a .mlpackage folder.")
+
+    progress("Loading PyTorch and coremltools")
+    with noise.libraries(verbose):
+        from convert_cli.package.metadata import Metadata
+        from convert_cli.package.reader import Package
+        from convert_cli.parity import gate, probes, saved
+        from convert_cli.parity import reference as live
+        from convert_cli.runtime import selection
+        from convert_cli.source.model import Source
+
+        opened = Package.open(path)
+        metadata = Metadata.of(opened)
+        selection.choose_runtime(gate_options.runtime, opened.ios)
+        if reference:
+            results = saved.load(Path(reference), metadata.settings)
+            _match(path, metadata, results.fingerprint, str(reference))
+        else:
+            name, revision = (request.model, request.revision) if request else (_origin(path, metadata), revision)
+            revision = revision or (metadata.revision if name == metadata.model else None)
+            source = Source.open(name, revision, trust_remote_code, progress)
+            probed = probes.build(source, metadata.settings, given)
+            _match(path, metadata, source.fingerprint, str(source.location))
+            results = live.run(source, probed, progress)
+        if save_reference:
+            outputs.write(Path(save_reference), saved.serialise(results, metadata.settings))
+        report = gate.check(opened, results, gate_options, progress)
+    outputs.write_reports(report, report_paths)
+    return report
+
+
+def _origin(path: Path, metadata: "Metadata") -> str:
+    if metadata.revision:
+        return metadata.model
+    folder = path.resolve().parent / (metadata.folder or metadata.model)
+    if not folder.is_dir():
+        raise InputError(f"{path} was made from a folder, {metadata.model}, that is not where it was.", "Give --model.")
+    return str(folder.resolve())
+
+
+def _match(path: Path, metadata: "Metadata", fingerprint: str, name: str) -> None:
+    if fingerprint != metadata.fingerprint:
+        raise InputError(
+            f"{path} was made from another model ({metadata.model}) than {name}: their weights differ.",
+            "Verify it against that model, or convert again.",
+        )

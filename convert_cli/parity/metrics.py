@@ -1,0 +1,74 @@
+"""Compares logits, position by position."""
+
+from dataclasses import dataclass, fields
+
+import torch
+
+from convert_cli.parity.reference import Expected
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Each field has one entry per position."""
+
+    is_finite: torch.Tensor
+    expected_id: torch.Tensor
+    actual_id: torch.Tensor
+    # These two count a token as right if the reference puts it within a tie of the one it displaced.
+    argmax_holds: torch.Tensor
+    top_k_holds: torch.Tensor
+    top_k_overlap: torch.Tensor
+    abs_diff: torch.Tensor
+    kl: torch.Tensor
+    # How much more the package's loss on the next token is than the reference's.
+    extra_loss: torch.Tensor
+
+    def __getitem__(self, rows: slice) -> "Metrics":
+        return Metrics(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @staticmethod
+    def join(parts: list["Metrics"]) -> "Metrics":
+        return Metrics(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Metrics)))
+
+
+def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, top_k: int, tie_margin: float) -> Metrics:
+    logits, ids = expected.logits, expected.ids
+    aligned = actual if ids is None else actual.gather(-1, ids)
+
+    def expected_for(tokens: torch.Tensor) -> torch.Tensor:
+        if ids is None:
+            return logits.gather(-1, tokens)
+        return logits[:, None].where(ids[:, None] == tokens[..., None], -torch.inf).amax(-1)
+
+    best, places = logits.topk(min(top_k, logits.shape[-1]))
+    best_ids = places if ids is None else ids.gather(-1, places)
+    chosen = actual.topk(best.shape[-1]).indices
+    # `topk` orders equal logits as it likes, and an app's argmax takes the first.
+    expected_id = logits.argmax(-1) if ids is None else best_ids[:, 0]
+    actual_id = actual.argmax(-1)
+    tie = tie_margin * torch.stack(logits.aminmax(dim=-1)).abs().amax(0)[:, None]
+    is_finite = torch.stack(actual.aminmax(dim=-1)).isfinite().all(0)
+
+    # KL is summed from terms that are each small and never negative, since fp32 would cancel the usual ones.
+    actual_sum = actual.logsumexp(-1)
+    difference = aligned - logits
+    abs_diff = torch.stack(difference.aminmax(dim=-1)).abs().amax(0)
+    log_ratio = difference.sub_((actual_sum - expected.log_sum_exp)[:, None])
+    p = (logits - expected.log_sum_exp[:, None]).exp_()
+    q = (aligned - actual_sum[:, None]).exp_()
+    gain = torch.where(log_ratio < 1, log_ratio.expm1().mul_(p), q - p)
+    kl = gain.addcmul_(p, log_ratio, value=-1).sum(-1).clamp(min=0)
+
+    following = next_ids.clamp(min=0)[:, None]
+    extra_loss = (expected_for(following) - actual.gather(-1, following))[:, 0] + actual_sum - expected.log_sum_exp
+    return Metrics(
+        is_finite,
+        expected_id,
+        actual_id,
+        (expected_for(actual_id[:, None]) >= best[:, :1] - tie)[:, 0] & is_finite,
+        (expected_for(chosen) >= best[:, -1:] - tie).float().mean(-1) * is_finite,
+        (chosen[..., None] == best_ids[:, None]).any(-1).float().mean(-1) * is_finite,
+        abs_diff,
+        kl,
+        extra_loss.where(next_ids >= 0, 0),
+    )

@@ -1,0 +1,138 @@
+"""What the gate feeds both sides, and the calls that take it through a package."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from convert_cli.errors import InputError
+from convert_cli.parity.passages import PASSAGES
+from convert_cli.parity.prompts import Prompt
+from convert_cli.runtime import callers
+from convert_cli.runtime.callers import Caller
+from convert_cli.runtime.interface import Call
+from convert_cli.settings import Settings
+from convert_cli.source import configuration
+from convert_cli.source.model import Source
+from convert_cli.source.tokenizer import encode
+
+MOST_PROMPT_TOKENS = 200_000
+# A built-in probe that is longer than this is compared at about this many positions.
+_COMPARED = 128
+# A longer context is filled by one caller only: swift-transformers, which reaches one slot further.
+_FILLED_BY_BOTH = 512
+_NAMES = {"apple": "Apple", "swift": "Swift"}
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    ids: tuple[int, ...]
+    # The positions that are compared, ending with the last real token's.
+    positions: tuple[int, ...]
+    # A fixed-length package gets a mask. A stateful one gets a caller, and the position after each call.
+    mask: tuple[int, ...] | None = None
+    caller: Caller | None = None
+    stops: tuple[int, ...] = ()
+
+    def calls(self) -> list[Call]:
+        if self.caller is None:
+            return [Call(callers.fixed(self.ids, self.mask or ()), self.positions)]
+        return [
+            Call(
+                callers.stateful(self.caller, self.ids[start:stop], start),
+                [position - start for position in self.positions if start <= position < stop],
+            )
+            for start, stop in itertools.pairwise((0, *self.stops))
+        ]
+
+    def next_ids(self) -> list[int]:
+        """The token that follows each compared position, or -1 after the last."""
+        return [self.ids[position + 1] for position in self.positions[:-1]] + [-1]
+
+
+def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) -> tuple[Probe, ...]:
+    """The built-in probes, and then one for each prompt."""
+    size, tokenizer = settings.tokens, source.tokenizer
+    windows = [window for window in configuration.windows(source.config) if window < size]
+    texts = [_text(source, number, size) for number in range(len(PASSAGES))]
+    pad = tokenizer.pad_token_id or 0
+    if pad >= source.config.get_text_config().vocab_size:
+        pad = 0
+    probes = _stateful(texts, size, windows) if settings.context else _fixed(texts, size, windows, pad)
+
+    total = 0
+    for number, prompt in enumerate(prompts):
+        ids = encode(tokenizer, prompt.content, f"the prompt on line {prompt.line}")
+        if len(ids) > size:
+            raise InputError(
+                f"The prompt on line {prompt.line} has {len(ids)} tokens, and the package holds {size}.",
+                f"Shorten it, or convert with a larger --{'context' if settings.context else 'length'}.",
+            )
+        if (total := total + len(ids) if settings.context else total + size) > MOST_PROMPT_TOKENS:
+            raise InputError(f"The prompts pass the limit of {MOST_PROMPT_TOKENS:,} tokens.", "Split the file.")
+        name, every = f"line {prompt.line}", range(len(ids))
+        caller: Caller = "apple" if number % 2 else "swift"
+        probes.append(_fed(name, ids, caller, [1], every) if settings.context else _padded(name, ids, size, pad, every))
+    if max(max(probe.ids) for probe in probes) >= source.config.get_text_config().vocab_size:
+        raise InputError(f"The tokenizer of {source.location} has tokens that the model lacks.", "Use the model's own.")
+    return tuple(probes)
+
+
+def _text(source: Source, first: int, size: int) -> list[int]:
+    """`size` tokens that begin with one passage and go round the others."""
+    text = "".join(PASSAGES[first:] + PASSAGES[:first])
+    opening, again = source.tokenizer.encode(text), source.tokenizer.encode(text, add_special_tokens=False)
+    if not again:
+        raise InputError(f"The tokenizer of {source.location} turns text into no tokens.", "Use the model's own.")
+    return list(itertools.islice(itertools.chain(opening, itertools.cycle(again)), size))
+
+
+def _sample(count: int, windows: Sequence[int]) -> list[int]:
+    """Both ends, the edge of each window, and an even spread between."""
+    if count <= _COMPARED:
+        return list(range(count))
+    edges = (position for window in windows for position in range(window - 4, window + 12))
+    chosen = {*range(16), *range(0, count, count // 32), *edges, *range(count - 64, count)}
+    return sorted(position for position in chosen if 0 <= position < count)
+
+
+def _padded(name: str, ids: list[int], size: int, pad: int, positions: Iterable[int], left: bool = False) -> Probe:
+    before, after = (size - len(ids), 0) if left else (0, size - len(ids))
+    mask = (0,) * before + (1,) * len(ids) + (0,) * after
+    return Probe(name, (*[pad] * before, *ids, *[pad] * after), tuple(before + at for at in positions), mask)
+
+
+def _fixed(texts: list[list[int]], size: int, windows: list[int], pad: int) -> list[Probe]:
+    # The right padding is the longer one, to outlast a sliding window and leave rows with nothing to attend to.
+    shapes = [("unpadded", size, False), ("padded left", size * 5 // 8, True), ("padded right", size * 3 // 8, False)]
+    shapes += [("past the window", min(size, windows[-1] + 64), False)] if windows else []
+    return [
+        _padded(name, text[:count], size, pad, _sample(count, windows), left)
+        for (name, count, left), text in zip(shapes, texts, strict=False)
+        if count
+    ]
+
+
+def _fed(
+    name: str, ids: list[int], caller: Caller, last_calls: list[int], positions: Iterable[int], longest: int = 0
+) -> Probe:
+    """A prompt, in one call if it is no longer than `longest`, and then calls of the given sizes."""
+    tail = [len(ids) - taken for taken in itertools.accumulate([0, *reversed(last_calls)]) if taken < len(ids)]
+    step = max(longest, callers.CHUNK)
+    return Probe(name, tuple(ids), tuple(positions), None, caller, tuple(sorted({*range(step, tail[-1], step), *tail})))
+
+
+def _stateful(texts: list[list[int]], size: int, windows: list[int]) -> list[Probe]:
+    probes = []
+    # A prompt that is itself longer than the narrowest window, then a second chunk, then single tokens.
+    past = min(size, max(40, windows[0] + 8 if windows else 0) + 24)
+    for caller, text in zip(("apple", "swift"), texts, strict=False):
+        who = _NAMES[caller]
+        count = past if caller == "apple" or past <= _COMPARED else 64
+        calls = [min(16, count // 3), *[1] * min(8, count // 3)]
+        probes.append(_fed(f"{who}: chunks", text[:count], caller, calls, _sample(count, windows), longest=count))  # type: ignore[arg-type]
+        count = min(size, 12)
+        probes.append(_fed(f"{who}: one by one", texts[2][:count], caller, [1] * count, range(count)))  # type: ignore[arg-type]
+        if caller == "swift" or size <= _FILLED_BY_BOTH:
+            probes.append(_fed(f"{who}: full context", texts[3], caller, [1] * 4, _sample(size, windows)))  # type: ignore[arg-type]
+    return probes

@@ -1,0 +1,55 @@
+"""Reads the user's prompts: a text file with one per line, or JSON Lines with text or chat messages."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convert_cli.errors import InputError
+from convert_cli.textfile import read_text
+
+MOST_BYTES = 8 << 20
+MOST_PROMPTS = 5_000
+
+_SHAPES = 'Each line is a string, {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+
+
+@dataclass(frozen=True)
+class Prompt:
+    line: int
+    content: str | list[dict[str, Any]]
+
+
+def read(file: str | Path | None) -> list[Prompt]:
+    if file is None:
+        return []
+    path = Path(file)
+    lines = [(number, line) for number, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise InputError(f"{path} holds no prompts.", "Write one on each line.")
+    if len(lines) > MOST_PROMPTS:
+        raise InputError(f"{path} holds {len(lines):,} prompts, and the limit is {MOST_PROMPTS:,}.", "Split the file.")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return [Prompt(number, _parse(line, f"{path}, line {number},")) for number, line in lines]
+    if all(line.lstrip().startswith(('{"text"', '{"prompt"', '{"messages"')) for _, line in lines):
+        raise InputError(
+            f"{path} looks like JSON Lines, and its name says plain text.",
+            'Name it .jsonl. To use such lines as they are, wrap each in {"text": ...}.',
+        )
+    return [Prompt(number, line.strip()) for number, line in lines]
+
+
+def _parse(line: str, where: str) -> str | list[dict[str, Any]]:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not a whole JSON value.", _SHAPES) from error
+    if isinstance(entry, dict):
+        given = [entry[key] for key in ("text", "prompt", "messages") if key in entry]
+        entry = given[0] if len(given) == 1 else None
+    is_chat = isinstance(entry, list) and all(
+        isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message for message in entry
+    )
+    if not entry or not (is_chat or isinstance(entry, str)):
+        raise InputError(f"{where} does not hold one prompt.", _SHAPES)
+    return entry

@@ -1,0 +1,85 @@
+"""The reference's results as one small safetensors file, to verify against without the model.
+
+Each position keeps 128 logits: at least its 64 largest, its smallest, the next token's, and a spread of the rest.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from convert_cli.errors import InputError
+from convert_cli.parity.probes import Probe
+from convert_cli.parity.reference import Expected, Reference
+from convert_cli.settings import Settings
+from convert_cli.source.checkpoint import refuse_lfs_pointer
+
+FORMAT = 1
+_KEY = "coreml-convert.reference"
+_KEPT, _SPREAD, _DECODED, _PIECE = 128, 62, 8, 64
+_SAVE_AGAIN = "Save it again with `convert verify --save-reference`."
+
+
+def serialise(reference: Reference, settings: Settings) -> bytes:
+    following = torch.tensor([token for probe in reference.probes for token in probe.next_ids()]).clamp(min=0)
+    spread = torch.linspace(0, reference.vocabulary - 1, _SPREAD).long()
+    pieces = []
+    for start in range(0, len(following), _PIECE):
+        full = reference.expected(start, start + _PIECE)
+        rank, rows = full.logits.clone(), torch.arange(len(full.logits))
+        rank[rows, rank.argmin(-1)] = rank[rows, following[start : start + _PIECE]] = rank[:, spread] = torch.inf
+        ids = rank.topk(min(_KEPT, reference.vocabulary)).indices
+        logits, order = full.logits.gather(-1, ids).sort(descending=True, stable=True)
+        pieces.append((logits, full.log_sum_exp, ids.gather(-1, order).int()))
+    tensors = dict(zip(("logits", "log_sum_exp", "ids"), map(torch.cat, zip(*pieces, strict=True)), strict=True))
+    named = {*tensors["ids"][:, :_DECODED].flatten().tolist(), *(t for probe in reference.probes for t in probe.ids)}
+    header = {
+        "format": FORMAT,
+        "fingerprint": reference.fingerprint,
+        "form": _form(settings),
+        "vocabulary": reference.vocabulary,
+        "probes": [dataclasses.asdict(probe) for probe in reference.probes],
+        "peaks": reference.peaks,
+        "tokens": {token: reference.decode(token) for token in sorted(named)},
+    }
+    tensors |= {f"sketch.{path}": sketch for path, sketch in reference.sketches.items()}
+    return safetensors.torch.save(tensors, {_KEY: json.dumps(header)})
+
+
+def load(path: Path, settings: Settings) -> Reference:
+    try:
+        refuse_lfs_pointer(path)
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            if header["format"] > FORMAT:
+                raise InputError(f"{path} was saved by a later coreml-convert.", "Upgrade coreml-convert.")
+            tensors = file.get_tensors()
+        if header["form"] != _form(settings):
+            raise InputError(f"{path} is for a package with {header['form']}, not {_form(settings)}.", _SAVE_AGAIN)
+        kept = Expected(tensors.pop("logits"), tensors.pop("log_sum_exp"), tensors.pop("ids").long())
+        tokens = header["tokens"]
+        return Reference(
+            header["fingerprint"],
+            tuple(Probe(**{key: _tupled(value) for key, value in probe.items()}) for probe in header["probes"]),
+            header["vocabulary"],
+            lambda start, stop: kept[start:stop],
+            lambda token: tokens.get(str(token), f"<token {token}>"),
+            {name.removeprefix("sketch."): sketch for name, sketch in tensors.items()},
+            header["peaks"],
+            is_saved=True,
+        )
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a saved reference, or is damaged.", _SAVE_AGAIN) from error
+
+
+def _form(settings: Settings) -> str:
+    return f"--context {settings.context}" if settings.context else f"--length {settings.length}"
+
+
+def _tupled(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,109 @@
+"""Turns MODEL and the options given with it into one request. Options override a preset."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convert_cli.errors import InputError
+from convert_cli.settings import GateOptions, Settings, names, suggestion
+from convert_cli.textfile import read_text
+
+COMMANDS = ("verify", "compare", "generate", "inspect", "presets")
+
+_FOLDER = Path(__file__).with_name("configs")
+_MOST_BYTES = 1 << 20
+_TEXT_KEYS = ("model", "description", "revision", "prompts")
+_KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *names(Settings), *names(GateOptions)]))
+
+
+@dataclass(frozen=True)
+class Request:
+    # A Hub id or a folder.
+    model: str
+    revision: str | None
+    settings: Settings
+    gate: GateOptions
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(read_text(path, _MOST_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    entries: dict[str, Any] = {}
+    for key, value in written.items():
+        name = key.replace("-", "_")
+        if name not in _KEYS:
+            raise InputError(f"{path} has the unknown key {key!r}.", suggestion(name, _KEYS))
+        if name in entries or (name in _TEXT_KEYS and not isinstance(value, str)):
+            raise InputError(f"{key} in {path} must be given once{', in quotes' * (name in _TEXT_KEYS)}.")
+        entries[name] = value
+    if not entries.get("model"):
+        raise InputError(f"{path} names no model.", 'Add a line such as model = "owner/name".')
+    # Paths are relative to the preset.
+    folder = path.parent / Path(entries["model"]).expanduser()
+    if folder.is_dir() or _is_path(entries["model"]):
+        entries["model"] = str(folder.absolute())
+    if "prompts" in entries:
+        entries["prompts"] = str(path.parent / Path(entries["prompts"]).expanduser())
+    return entries
+
+
+def resolve(model: str | Path, options: dict[str, Any]) -> Request:
+    """An option that is None was not given."""
+    refuse_unknown(options, _KEYS)
+    given = {name: value for name, value in options.items() if value is not None}
+    entries = _entries(str(model), is_path=isinstance(model, Path))
+    if given.keys() & {"context", "length"}:
+        entries |= {"context": None, "length": None}
+    entries |= given
+    if _is_path(entries["model"]) and not Path(entries["model"]).is_dir():
+        raise InputError(f"The folder {entries['model']} does not exist.")
+    return Request(entries["model"], entries.get("revision"), pick(Settings, entries), pick(GateOptions, entries))
+
+
+def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise InputError(f"There is no option {name!r}.", suggestion(name, known))
+
+
+def pick(kind: Any, entries: dict[str, Any]) -> Any:
+    return kind(**{name: entries[name] for name in names(kind) if entries.get(name) is not None})
+
+
+def _is_path(model: str) -> bool:
+    return model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1
+
+
+def _entries(model: str, is_path: bool) -> dict[str, Any]:
+    path, preset = Path(model).expanduser(), None if is_path else shipped().get(model.lower())
+    if preset and (path / "config.json").is_file():
+        raise InputError(
+            f"{model} is both a preset and a folder here.",
+            f"Write ./{model} for the folder, or {read(preset)['model']} for the preset's model.",
+        )
+    if preset or (path.suffix.lower() == ".toml" and not path.is_dir()):
+        return read(preset or path)
+    if path.suffix.lower() == ".gguf":
+        raise InputError(f"{model} is a GGUF model.", "Convert the transformers model that it was made from.")
+    if path.suffix == ".mlpackage":
+        raise InputError(f"{model} is a Core ML package, not a model.", "To check it, run `convert verify` on it.")
+    if path.is_file():
+        raise InputError(f"{model} is a file.", "Give the model's folder, or a preset whose name ends in .toml.")
+    if not model or (is_path and not path.is_dir()):
+        raise InputError(f"The folder {model} does not exist.")
+    if "/" not in model and not path.is_dir():
+        for nearest in difflib.get_close_matches(model.lower(), [*shipped(), *COMMANDS], n=1):
+            raise InputError(
+                f"{model} is not a preset, a command or a folder.",
+                f"Did you mean {nearest}? A Hub id is written owner/name.",
+            )
+    return {"model": str(path) if path.is_dir() else model}
