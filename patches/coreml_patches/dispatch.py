@@ -1,6 +1,6 @@
 """Lowers one FX node to MIL, by our lowering where there is one and by coremltools' otherwise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,49 @@ from coremltools.converters.mil.mil import Var
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from coreml_patches import ops, stock  # noqa: F401  (importing `ops` records the lowerings)
+from coreml_patches import stock
 from coreml_patches.errors import UnsupportedOps
 from coreml_patches.limits import check_tensor, is_empty, origin
+from coreml_patches.ops import fourier
 from coreml_patches.ops.dtypes import cast, dtype_of, wrap
-from coreml_patches.registry import LOWERINGS
+from coreml_patches.registry import lowering_of
 
 Lowered = Var | Sequence[Var]
 
-_SKIP_EMPTY_INPUTS = (torch.ops.aten.cat.default, torch.ops.aten._assert_tensor_metadata.default)
+aten = torch.ops.aten
+
+_SKIP_EMPTY_INPUTS = (aten.cat.default, aten._assert_tensor_metadata.default)
+# Besides the pointwise ops, those whose result may not fit its dtype when that is narrower than int32.
+_MAY_OVERFLOW = {
+    getattr(packet, overload)
+    for packet in (
+        *(aten._to_copy, aten.addmm, aten.bmm, aten.copy, aten.cumsum, aten.index_put, aten.linear, aten.matmul),
+        *(aten.mm, aten.prod, aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.sum),
+    )
+    for overload in packet.overloads()
+}
+
+
+def _handler(node: Node) -> Callable[..., Any] | None:
+    if any(map(fourier.is_complex, (node, *node.all_input_nodes))):
+        return fourier.COMPLEX.get(node.target)
+    return lowering_of(node)
 
 
 def check_supported(graph: Graph) -> None:
     """Raise one error that lists every op of `graph` without a lowering."""
     modules: dict[str, dict[str, None]] = {}
+    paired: set[Node] = set()
     for node in graph.nodes:
-        if node.op == "call_function" and node.target not in LOWERINGS and not stock.has_handler(node):
+        if node.op != "call_function":
+            continue
+        on_pairs = not paired.isdisjoint(node.all_input_nodes)
+        if _handler(node) is not None:
+            if fourier.is_complex(node) and (on_pairs or not any(map(fourier.is_complex, node.all_input_nodes))):
+                paired.add(node)
+        elif on_pairs or not stock.has_handler(node):
             name = str(node.target) if hasattr(node.target, "namespace") else node.target.__name__
-            modules.setdefault(name, {})[origin(node)] = None
+            modules.setdefault(f"{name} of complex numbers" if on_pairs else name, {})[origin(node)] = None
     if modules:
         raise UnsupportedOps({name: list(found) for name, found in sorted(modules.items())})
 
@@ -42,22 +67,20 @@ def lower_node(node: Node, values: Mapping[Node, Lowered]) -> Lowered:
         for source in node.all_input_nodes:
             check_tensor(source)
 
-    if node.target in LOWERINGS:
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        result = LOWERINGS[node.target](node, *args, **kwargs)
-    else:
+    handler = _handler(node)
+    # coremltools has complex numbers of its own, for the transforms of a program that was not decomposed.
+    if handler is None or any(stock.is_complex(values[source]) for source in node.all_input_nodes):
         result = stock.lower(node, _promoted(node, values))
+    else:
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        result = handler(node, *args, **kwargs)
     if getattr(node.target, "namespace", None) != "aten":
         return result
-    return _with_dtype(result, node.meta.get("val"), overflows=_may_overflow(node))
+    return _with_dtype(result, node.meta.get("val"), overflows=_is_pointwise(node) or node.target in _MAY_OVERFLOW)
 
 
 def _is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _may_overflow(node: Node) -> bool:
-    return _is_pointwise(node) or any(word in str(node.target) for word in ("to_copy", "copy.", "sum", "prod", "mm"))
 
 
 def _promoted(node: Node, values: Mapping[Node, Lowered]) -> Mapping[Node, Lowered]:
@@ -65,7 +88,7 @@ def _promoted(node: Node, values: Mapping[Node, Lowered]) -> Mapping[Node, Lower
     if not _is_pointwise(node) or not isinstance(node.meta.get("val"), torch.Tensor):
         return values
     dtype = dtype_of(node)
-    if not dtype.is_floating_point:
+    if not dtype.is_floating_point or any(map(fourier.is_complex, node.all_input_nodes)):
         return values
     return {
         source: values[source]

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import Var
+from coremltools.converters.mil.mil import Var, types
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -11,8 +12,12 @@ from coreml_patches import stock
 from coreml_patches.dispatch import check_supported, lower_node
 from coreml_patches.errors import Inexpressible, Limit
 from coreml_patches.limits import check_tensor
+from coreml_patches.ops.dtypes import INT32
 
 KIND = "fx_node"
+
+# coremltools has no input type for these.
+INPUT_TYPES = {torch.bfloat16: types.fp32, torch.int8: types.int32, torch.uint8: types.int32}
 
 _read_program = stock.IRGraph.from_exir
 
@@ -33,7 +38,20 @@ def read_program(exir: ExportedProgram, cut_at_symbols: list[str] | None = None)
         check_tensor(node)
         if getattr(getattr(node.meta.get("val"), "dtype", None), "is_complex", False):
             raise Inexpressible(Limit.COMPLEX, node.name)
-    return _read_program(exir, cut_at_symbols)
+    graph = _read_program(exir, cut_at_symbols)
+    graph.params.update({name: _storable(name, value) for name, value in graph.params.items()})
+    return graph
+
+
+def _storable(name: str, value: Any) -> Any:
+    """coremltools fails on a bf16 constant, and wraps an int64 one without a word."""
+    if not isinstance(value, torch.Tensor) or value.numel() == 0:
+        return value
+    if value.dtype == torch.int64 and not INT32.min <= value.min() <= value.max() <= INT32.max:
+        raise Inexpressible(Limit.WIDE, f"{name} does not fit in int32")
+    if value.dtype == torch.float64 and (value.float().isinf() != value.isinf()).any():
+        raise Inexpressible(Limit.WIDE, f"{name} does not fit in float32")
+    return value.float() if value.dtype == torch.bfloat16 else value
 
 
 def read_node(node: Node) -> Any:

@@ -5,19 +5,29 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from coreml_patches import frontend, stock
+from coreml_patches import frontend, mil_passes, named_ops, stock
 from coreml_patches.half import casts
 
 
 def _replacements() -> list[tuple[Any, str, Any]]:
     """(owner, attribute, what stands in for it)."""
-    handlers = stock.REGISTRY.name_to_func_mapping | {frontend.KIND: frontend.convert_node}
     return [
         *((module, "sanitize_op_kind", frontend.sanitise) for module in stock.SANITISING_MODULES),
         (stock.IRGraph, "from_exir", staticmethod(frontend.read_program)),
         (stock.IRNode, "from_exir_node", staticmethod(frontend.read_node)),
-        (stock.REGISTRY, "name_to_func_mapping", handlers),
+        (stock.HANDLERS, "_cast", named_ops.cast_number),
+        *mil_passes.REPLACEMENTS,
     ]
+
+
+def _add_entries(undo: ExitStack, table: dict[Any, Any], entries: dict[Any, Any]) -> None:
+    """Entry by entry, so that what the caller registers in the meantime stays."""
+    for key, value in entries.items():
+        if key in table:
+            undo.callback(table.__setitem__, key, table[key])
+        else:
+            undo.callback(table.pop, key)
+        table[key] = value
 
 
 def _install() -> ExitStack:
@@ -28,6 +38,10 @@ def _install() -> ExitStack:
             else:
                 undo.callback(delattr, owner, name)
             setattr(owner, name, replacement)
+        _add_entries(
+            undo, stock.REGISTRY.name_to_func_mapping, named_ops.HANDLERS | {frontend.KIND: frontend.convert_node}
+        )
+        _add_entries(undo, stock.INPUT_TYPES, frontend.INPUT_TYPES)
         undo.enter_context(casts.repairs())
         return undo.pop_all()
 

@@ -3,23 +3,38 @@
 from collections.abc import Mapping
 from typing import Any
 
-from coremltools.converters.mil.frontend.torch import internal_graph, torch_op_registry, utils
+import torch
+from coremltools.converters.mil.frontend.torch import internal_graph, ops, torch_op_registry, utils
 from coremltools.converters.mil.frontend.torch.converter import TranscriptionContext
+from coremltools.converters.mil.mil import Var, types
 from torch.fx import Node
 
 IRGraph = internal_graph.InternalTorchIRGraph
 IRNode = internal_graph.InternalTorchIRNode
 REGISTRY = torch_op_registry._TORCH_OPS_REGISTRY
 SANITISING_MODULES = (utils, internal_graph, torch_op_registry)
+HANDLERS = ops
+INPUT_TYPES = utils.TORCH_DTYPE_TO_MIL_DTYPE
 
+inputs_of = ops._get_inputs
+cast_number = ops._cast
 sanitise = utils.sanitize_op_kind
 _translate = IRNode.from_exir_node
+
+
+def numbered_dtype(number: Var) -> torch.dtype:
+    """TorchScript passes a dtype as a number."""
+    return utils.NUM_TO_TORCH_DTYPE[number.val]
 
 
 def has_handler(node: Node) -> bool:
     target: Any = node.target
     name = target.name() if hasattr(target, "name") else target.__name__
     return utils.sanitize_op_kind(name) in REGISTRY.name_to_func_mapping
+
+
+def is_complex(value: object) -> bool:
+    return isinstance(value, Var) and types.is_complex(value.dtype)
 
 
 def lower(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -29,4 +44,7 @@ def lower(node: Node, values: Mapping[Node, Any]) -> Any:
         context.add(values[source], torch_name=source.name)
     translated = _translate(node)
     REGISTRY.get_func(translated.kind)(context, translated)
-    return context[node.name] if node.name in context else ()
+    try:
+        return context[node.name]
+    except ValueError:
+        return ()

@@ -1,26 +1,88 @@
-"""Which ops stay whole and which are decomposed."""
+"""Which ops stay whole and which are decomposed. What is not named here follows PyTorch's Core ATen table."""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
+
+from coreml_patches.decompositions import backward, distances, indexing, pooling
+from coreml_patches.registry import CONDITIONS
 
 aten = torch.ops.aten
 
-# PyTorch would decompose these, but MIL has each as one op.
+# PyTorch would decompose these, but MIL has each as one op, or nearly.
 WHOLE = (
+    aten.layer_norm.default,
     aten.linear.default,
     aten.matmul.default,
-    aten.layer_norm.default,
-    aten.softmax.int,
     aten.silu.default,
+    aten.softmax.int,
 )
+
+# These stay whole where the `when` of their lowering holds, and are decomposed elsewhere.
+WHOLE_WHERE_MIL_AGREES = (
+    aten.avg_pool2d.default,
+    aten.avg_pool3d.default,
+    aten.max_pool2d.default,
+    aten.max_pool3d.default,
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.replication_pad1d.default,
+    aten.replication_pad2d.default,
+    aten.scaled_dot_product_attention.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+)
+
+# PyTorch has a decomposition for these, but does not apply it by default.
+BY_PYTORCH = (
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten.grid_sampler_2d.default,
+    aten.native_dropout.default,
+    aten.upsample_bicubic2d.default,
+    aten.upsample_bilinear2d.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+    aten.upsample_trilinear3d.default,
+)
+
+# PyTorch has none, or its own passes rank 5, reads strides or fixes a symbolic size.
+BY_US: dict[Any, Callable[..., Any]] = {
+    aten._adaptive_avg_pool2d.default: pooling.adaptive_average,
+    aten._adaptive_avg_pool2d_backward.default: pooling.adaptive_average_backward,
+    aten._adaptive_avg_pool3d.default: pooling.adaptive_average,
+    aten._cdist_forward.default: distances.cdist,
+    aten._embedding_bag.default: indexing.embedding_bag,
+    aten._embedding_bag_forward_only.default: indexing.embedding_bag,
+    aten._pdist_forward.default: distances.pdist,
+    aten.avg_pool2d.default: functools.partial(pooling.average, 2),
+    aten.avg_pool2d_backward.default: pooling.average_backward,
+    aten.avg_pool3d.default: functools.partial(pooling.average, 3),
+    aten.col2im.default: pooling.col2im,
+    aten.convolution_backward.default: backward.convolution,
+    aten.diagonal.default: indexing.diagonal,
+    aten.masked_scatter.default: indexing.masked_scatter,
+    aten.max_pool2d_with_indices.default: functools.partial(pooling.maximum, 2),
+    aten.max_pool2d_with_indices_backward.default: backward.max_pool,
+    aten.max_pool3d_with_indices.default: functools.partial(pooling.maximum, 3),
+    aten.resize.default: indexing.resize,
+    aten.var_mean.correction: distances.var_mean,
+}
+
+
+def _unless(fits: Callable[..., bool], decompose: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: NotImplemented if fits(*args, **kwargs) else decompose(*args, **kwargs)
 
 
 @functools.cache
 def table() -> Mapping[Any, Callable[..., Any]]:
     decompositions = torch.export.default_decompositions().materialize()
+    decompositions |= {op: decomposition_table[op] for op in BY_PYTORCH} | BY_US
     for op in WHOLE:
         del decompositions[op]
+    for op in WHOLE_WHERE_MIL_AGREES:
+        decompositions[op] = _unless(CONDITIONS[op], decompositions[op])
     return decompositions

@@ -1,31 +1,7 @@
 """Our lowerings, by family. Importing this package records them."""
 
-from coreml_patches.ops import (
-    activations,
-    arithmetic,
-    bitwise,
-    comparisons,
-    creation,
-    gathers,
-    layout,
-    linear,
-    norms,
-    reductions,
-    sizes,
-    slices,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "bitwise",
-    "comparisons",
-    "creation",
-    "gathers",
-    "layout",
-    "linear",
-    "norms",
-    "reductions",
-    "sizes",
-    "slices",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

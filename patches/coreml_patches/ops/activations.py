@@ -1,4 +1,4 @@
-"""Activations. coremltools' `log_softmax` underflows, and its `softmax` drops the dtype and refuses a scalar."""
+"""Activations. coremltools drops `gelu`'s approximation and `elu`'s scales, and its `log_softmax` underflows."""
 
 from typing import Any
 
@@ -7,8 +7,10 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
+from coreml_patches.ops.arithmetic import clamp, scaled
 from coreml_patches.ops.dtypes import cast, dtype_of, scalar
-from coreml_patches.ops.shapes import reshape, with_rank
+from coreml_patches.ops.functions import expm1
+from coreml_patches.ops.shapes import choose, reshape, with_rank
 from coreml_patches.registry import lowers
 
 aten = torch.ops.aten
@@ -27,3 +29,33 @@ def log_softmax(node: Node, x: Var, dim: int, *dtype: Any, **options: Any) -> Va
     total = mb.reduce_sum(x=mb.exp(x=shifted), axes=[dim], keep_dims=True)
     result = mb.sub(x=shifted, y=mb.log(x=total, epsilon=scalar(0, dtype_of(node))))
     return result if x.rank else reshape(result, [])
+
+
+@lowers(aten.gelu.default)
+def gelu(node: Node, x: Var, approximate: str = "none") -> Var:
+    return mb.gelu(x=x, mode="TANH_APPROXIMATION" if approximate == "tanh" else "EXACT")
+
+
+@lowers(aten.relu.default)
+def relu(node: Node, x: Var) -> Var:
+    return mb.relu(x=x) if dtype_of(x).is_floating_point else mb.maximum(x=x, y=0)
+
+
+@lowers(aten.leaky_relu.default)
+def leaky_relu(node: Node, x: Var, negative_slope: float = 0.01) -> Var:
+    return mb.leaky_relu(x=x, alpha=scalar(negative_slope, dtype_of(x)))
+
+
+@lowers(aten.hardtanh.default)
+def hardtanh(node: Node, x: Var, min_val: float = -1, max_val: float = 1) -> Var:
+    return clamp(node, x, min_val, max_val)
+
+
+@lowers(aten.elu.default)
+def elu(node: Node, x: Var, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Var:
+    if input_scale == 1:
+        result = mb.elu(x=x, alpha=scalar(alpha, dtype_of(x)))
+    else:
+        negative = scaled(expm1(node, scaled(x, input_scale)), alpha)
+        result = choose(mb.greater(x=x, y=scalar(0, dtype_of(x))), x, negative)
+    return scaled(result, scale)

@@ -1,4 +1,4 @@
-"""Arithmetic. coremltools drops `alpha`, promotes by its own rules and leaves MIL's epsilons in."""
+"""Arithmetic. coremltools drops `alpha`, promotes by its own rules, and adds 1e-4 to a reciprocal's input."""
 
 import operator
 from typing import Any
@@ -61,11 +61,16 @@ def div(node: Node, a: Operand, b: Operand, rounding_mode: str | None = None) ->
     x, y = operands(node, a, b)
     if rounding_mode is None:
         return mb.real_div(x=x, y=y)
-    if rounding_mode == "floor":
-        return mb.floor_div(x=x, y=y)
-    if dtype_of(x).is_floating_point:
-        return truncated(mb.real_div(x=x, y=y))
-    return mb.floor_div(x=mb.sub(x=x, y=fmod(node, x, y)), y=y)
+    if not dtype_of(x).is_floating_point:
+        return mb.floor_div(x=x if rounding_mode == "floor" else mb.sub(x=x, y=fmod(node, x, y)), y=y)
+    quotient = mb.real_div(x=x, y=y)
+    if rounding_mode == "trunc":
+        return truncated(quotient)
+    # The rounded quotient can be a whole number that the true one falls short of, as in 1 // 0.1.
+    rest = fmod(node, x, y)
+    whole = mb.round(x=mb.real_div(x=mb.sub(x=x, y=rest), y=y))
+    floored = mb.sub(x=whole, y=cast(_signs_differ(rest, y), dtype_of(x)))
+    return choose(mb.equal(x=y, y=cast(0, dtype_of(y))), quotient, floored)
 
 
 @lowers(operator.floordiv)
@@ -99,18 +104,16 @@ def remainder(node: Node, a: Operand, b: Operand) -> Var:
 @lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)
 def power(node: Node, a: Operand, b: Operand) -> Var:
     x, y = operands(node, a, b)
-    return mb.pow(x=x, y=y)
+    if dtype_of(x).is_floating_point or (y.val is not None and (y.val >= 0).all()):
+        return mb.pow(x=x, y=y)
+    # An integer to a negative power is 0, unless it is 1 or -1.
+    vanishes = mb.logical_and(x=mb.less(x=y, y=0), y=mb.not_equal(x=mb.abs(x=x), y=1))
+    return choose(vanishes, cast(0, torch.int32), mb.pow(x=x, y=mb.abs(x=y)))
 
 
 @lowers(aten.reciprocal.default)
 def reciprocal(node: Node, x: Var) -> Var:
     return div(node, 1, x)
-
-
-@lowers(aten.rsqrt.default, aten.log.default)
-def without_epsilon(node: Node, x: Var) -> Var:
-    op = mb.rsqrt if node.target == aten.rsqrt.default else mb.log
-    return op(x=cast(x, dtype_of(node)), epsilon=scalar(0, dtype_of(node)))
 
 
 @lowers(aten.maximum.default, torch.sym_max)

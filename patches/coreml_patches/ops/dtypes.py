@@ -24,7 +24,7 @@ def mil_name(dtype: torch.dtype) -> str:
     """The MIL type that holds `dtype`. Every integer is an int32; bf16 and fp64 are fp32."""
     if dtype == torch.bool:
         return "bool"
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype.is_complex:
         return "fp16" if dtype == torch.float16 else "fp32"
     return "int32"
 
@@ -73,7 +73,12 @@ def cast(value: Operand, dtype: torch.dtype) -> Var:
     if not isinstance(value, Var):
         return mb.const(val=scalar(value, dtype))
     name = mil_name(dtype)
-    return value if types.builtin_to_string(value.dtype) == name else mb.cast(x=value, dtype=name)
+    if types.builtin_to_string(value.dtype) == name:
+        return value
+    if value.can_be_folded_to_const() and types.is_int(value.dtype):
+        # Before iOS 17, `cast` takes no integer but int32.
+        return mb.const(val=np.asarray(value.val).astype(_NUMPY[name])[()])
+    return mb.cast(x=value, dtype=name)
 
 
 def wrap(value: Var, dtype: torch.dtype) -> Var:

@@ -8,7 +8,7 @@ from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
 from coreml_patches.ops.dtypes import cast, dtype_of, is_constant, scalar
-from coreml_patches.ops.shapes import Size
+from coreml_patches.ops.shapes import Size, along, reshape, sizes_of
 from coreml_patches.registry import lowers
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Var:
-    dtype = dtype_of(node)
+    dtype = dtype_of(x)
     x, weight, bias = (None if value is None else cast(value, dtype) for value in (x, weight, bias))
     # MIL takes a bias only together with a gain.
     gamma = weight if weight is not None and is_constant(weight) else None
@@ -33,3 +33,55 @@ def layer_norm(
     if weight is not gamma:
         result = mb.mul(x=result, y=weight)
     return result if bias is beta else mb.add(x=result, y=bias)
+
+
+def _statistics(x: Var, axes: list[int], eps: float, keep_dims: bool) -> tuple[Var, Var]:
+    """The mean, and the reciprocal of the standard deviation."""
+    centred = mb.sub(x=x, y=mb.reduce_mean(x=x, axes=axes, keep_dims=True))
+    variance = mb.reduce_mean(x=mb.square(x=centred), axes=axes, keep_dims=keep_dims)
+    return mb.reduce_mean(x=x, axes=axes, keep_dims=keep_dims), mb.rsqrt(x=variance, epsilon=scalar(eps, dtype_of(x)))
+
+
+def _per_channel(x: Var, weight: Var | None, bias: Var | None) -> Var:
+    for op, vector in ((mb.mul, weight), (mb.add, bias)):
+        if vector is not None:
+            x = op(x=x, y=along(cast(vector, dtype_of(x)), 1, x.rank))
+    return x
+
+
+@lowers(aten.native_layer_norm.default)
+def native_layer_norm(
+    node: Node, x: Var, shape: Sequence[Size], weight: Var | None, bias: Var | None, eps: float
+) -> Sequence[Var]:
+    return layer_norm(node, x, shape, weight, bias, eps), *_statistics(x, list(range(-len(shape), 0)), eps, True)
+
+
+@lowers(aten.native_group_norm.default)
+def native_group_norm(
+    node: Node,
+    x: Var,
+    weight: Var | None,
+    bias: Var | None,
+    batch: Size,
+    channels: Size,
+    area: Size,
+    groups: int,
+    eps: float,
+) -> Sequence[Var]:
+    rows = reshape(x, [batch, groups, -1])
+    normal = reshape(layer_norm(node, rows, [-1], eps=eps), sizes_of(x))
+    return _per_channel(normal, weight, bias), *_statistics(rows, [2], eps, False)
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    node: Node, x: Var, weight: Var | None, bias: Var | None, mean: Var, variance: Var, momentum: float, eps: float
+) -> Sequence[Var | None]:
+    dtype = dtype_of(x)
+    given = {"mean": mean, "variance": variance, "gamma": weight, "beta": bias}
+    vectors = {name: cast(vector, dtype) for name, vector in given.items() if vector is not None}
+    if x.rank >= 3 and all(map(is_constant, vectors.values())):
+        return mb.batch_norm(x=x, epsilon=scalar(eps, dtype), **vectors), None, None
+    centred = mb.sub(x=x, y=along(vectors["mean"], 1, x.rank))
+    normal = _per_channel(centred, mb.rsqrt(x=vectors["variance"], epsilon=scalar(eps, dtype)), None)
+    return _per_channel(normal, weight, bias), None, None

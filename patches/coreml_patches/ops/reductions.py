@@ -8,9 +8,10 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
-from coreml_patches.ops.dtypes import cast, dtype_of, numeric
-from coreml_patches.ops.gathers import movable
-from coreml_patches.ops.shapes import Size, flatten, known, reshape
+from coreml_patches.errors import Inexpressible, Limit
+from coreml_patches.ops.dtypes import INT32, cast, dtype_of
+from coreml_patches.ops.gathers import movable, take
+from coreml_patches.ops.shapes import Size, along, choose, counting, flatten, known, product, size_of, times, with_rank
 from coreml_patches.ops.slices import cut
 from coreml_patches.registry import lowers
 
@@ -32,11 +33,13 @@ _REDUCTIONS = {
 }
 
 
-def _reduced(op: Callable[..., Var], x: Var, dim: Dims, keepdim: bool) -> Var:
-    if x.rank == 0:
-        return x
+def _axes(x: Var, dim: Dims) -> list[int]:
     dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
-    return op(x=x, axes=sorted(axis % x.rank for axis in dims), keep_dims=keepdim)
+    return sorted(axis % x.rank for axis in dims if x.rank)
+
+
+def _reduced(op: Callable[..., Var], x: Var, dim: Dims, keepdim: bool) -> Var:
+    return op(x=x, axes=_axes(x, dim), keep_dims=keepdim) if x.rank else x
 
 
 def _accumulable(node: Node, x: Var) -> Var:
@@ -59,16 +62,37 @@ def cumsum(node: Node, x: Var, dim: int, dtype: Any = None) -> Var:
     return mb.cumsum(x=_accumulable(node, x), axis=dim % x.rank) if x.rank else x
 
 
+@lowers(aten.var.correction)
+def var(node: Node, x: Var, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> Var:
+    dtype = dtype_of(node)
+    squares = mb.square(x=mb.sub(x=x, y=_reduced(mb.reduce_mean, x, dim, True)))
+    mean_square = _reduced(mb.reduce_mean, squares, dim, keepdim)
+    correction = 1 if correction is None else correction
+    if correction == 0:
+        return mean_square
+    count = cast(product([size_of(x, axis) for axis in _axes(x, dim)]), torch.float32)
+    freedom = mb.maximum(x=mb.sub(x=count, y=cast(correction, torch.float32)), y=0.0)
+    return mb.mul(x=mean_square, y=cast(mb.real_div(x=count, y=freedom), dtype))
+
+
+def _first_extreme(op: Callable[..., Var], x: Var, axis: int, keepdim: bool) -> Var:
+    """MIL's `reduce_argmax` may return any of several equal elements. PyTorch returns the first, or the first NaN."""
+    found = mb.equal(x=x, y=op(x=x, axes=[axis], keep_dims=True))
+    if dtype_of(x).is_floating_point:
+        found = mb.logical_or(x=found, y=mb.not_equal(x=x, y=x))
+    size = size_of(x, axis)
+    candidates = choose(found, along(counting(size), axis, x.rank), cast(size, torch.int32))
+    return mb.reduce_min(x=candidates, axes=[axis], keep_dims=keepdim)
+
+
 @lowers(aten.argmax.default, aten.argmin.default)
 def arg_extreme(node: Node, x: Var, dim: int | None = None, keepdim: bool = False) -> Var:
     if x.rank == 0:
         return cast(0, torch.int32)
-    op = mb.reduce_argmax if node.target in (aten.argmax.default, aten.max.dim) else mb.reduce_argmin
+    op = mb.reduce_max if node.target in (aten.argmax.default, aten.max.dim) else mb.reduce_min
     if dim is None:
-        return reshape(op(x=flatten(movable(x)), axis=0, keep_dims=True), [1] * x.rank * keepdim)
-    if x.rank == 1 and not keepdim:
-        return reshape(op(x=movable(x), axis=0, keep_dims=True), [])
-    return op(x=movable(x), axis=dim % x.rank, keep_dims=keepdim)
+        return with_rank(_first_extreme(op, flatten(movable(x)), 0, False), x.rank * keepdim)
+    return _first_extreme(op, movable(x), dim % x.rank, keepdim)
 
 
 @lowers(aten.max.dim, aten.min.dim)
@@ -77,13 +101,29 @@ def extreme(node: Node, x: Var, dim: int, keepdim: bool = False) -> Sequence[Var
     return _reduced(op, movable(x), dim, keepdim), arg_extreme(node, x, dim, keepdim)
 
 
+def _stabilised(values: Var, order: Var, axis: int) -> Var:
+    """`order` with each run of equal values in ascending order of position, which MIL's `argsort` does not promise."""
+    size = size_of(values, axis)
+    if isinstance(size, int) and size * size > INT32.max:
+        raise Inexpressible(Limit.WIDE, f"the keys of a stable sort of {size} elements do not fit in int32")
+    previous = take(values, mb.maximum(x=mb.sub(x=counting(size), y=1), y=0), axis)
+    changes = mb.not_equal(x=values, y=previous)
+    if dtype_of(values).is_floating_point:
+        changes = mb.logical_and(
+            x=changes, y=mb.logical_or(x=mb.equal(x=values, y=values), y=mb.equal(x=previous, y=previous))
+        )
+    keys = mb.add(x=times(mb.cumsum(x=cast(changes, torch.int32), axis=axis), size), y=order)
+    return mb.gather_along_axis(x=order, indices=mb.argsort(x=keys, axis=axis, ascending=True), axis=axis)
+
+
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(node: Node, x: Var, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Sequence[Var]:
     if x.rank == 0:
         return x, cast(0, torch.int32)
-    x = cast(x, numeric(dtype_of(x)))
-    order = mb.argsort(x=x, axis=dim % x.rank, ascending=not descending)
-    return mb.gather_along_axis(x=x, indices=order, axis=dim % x.rank), order
+    x, axis = movable(x), dim % x.rank
+    order = mb.argsort(x=x, axis=axis, ascending=not descending)
+    values = mb.gather_along_axis(x=x, indices=order, axis=axis)
+    return values, _stabilised(values, order, axis) if stable else order
 
 
 @lowers(aten.topk.default)

@@ -34,9 +34,16 @@ def is_one(size: object) -> bool:
 def size_of(x: Var, axis: int) -> Size:
     if not is_symbolic(x.shape[axis]):
         return int(x.shape[axis])
-    axis %= x.rank
+    return _element(mb.shape(x=x), axis % x.rank)
+
+
+def _element(vector: Var, index: int) -> Var:
     # A slice, because coremltools guards each gather's index and may narrow its values to int16.
-    return mb.slice_by_index(x=mb.shape(x=x), begin=[axis], end=[axis + 1], squeeze_mask=[True])
+    return mb.slice_by_index(x=vector, begin=[index], end=[index + 1], squeeze_mask=[True])
+
+
+def unpack(vector: Var) -> list[Size]:
+    return [known(_element(vector, index)) for index in range(vector.shape[0])]
 
 
 def sizes_of(x: Var) -> list[Size]:
@@ -91,6 +98,18 @@ def flatten(x: Var) -> Var:
 def with_rank(x: Var, rank: int) -> Var:
     """`x` with leading axes of size 1 up to `rank`."""
     return x if x.rank >= rank else mb.expand_dims(x=x, axes=list(range(rank - x.rank)))
+
+
+def counting(size: Size) -> Var:
+    """0, 1, ... up to `size`."""
+    if isinstance(size, int):
+        return mb.const(val=np.arange(size, dtype=np.int32))
+    return mb.range_1d(start=0, end=size, step=1)
+
+
+def along(vector: Var, axis: int, rank: int) -> Var:
+    """`vector` shaped to broadcast along `axis` of a tensor of `rank`."""
+    return vector if axis == rank - 1 else mb.expand_dims(x=vector, axes=list(range(1, rank - axis)))
 
 
 def transpose(x: Var, order: Sequence[int]) -> Var:

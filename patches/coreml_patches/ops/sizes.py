@@ -42,12 +42,6 @@ def convert(node: Node, x: Operand) -> Var:
     return cast(x, dtype_of(node))
 
 
-@lowers(math.floor, math.ceil, round)
-def to_integer(node: Node, x: Var) -> Var:
-    rounding = {math.floor: mb.floor, math.ceil: mb.ceil, round: mb.round}[node.target]  # type: ignore[index]
-    return cast(rounding(x=x), torch.int32) if dtype_of(x).is_floating_point else x
-
-
 @lowers(torch.sym_sum)
 def sym_sum(node: Node, terms: Sequence[Operand]) -> Var:
     total = cast(terms[0], dtype_of(node))

@@ -23,6 +23,17 @@ def _at(x: Var, axis: int, value: Any, elsewhere: Any) -> list[Any]:
     return [value if other == axis else elsewhere for other in range(x.rank)]
 
 
+def region(x: Var, axis: int, start: Size | None, end: Size | None, step: int) -> dict[str, Any]:
+    """The inputs by which `slice_by_index` and `slice_update` name a slice."""
+    return {
+        "begin": pack(_at(x, axis, 0 if start is None else start, 0)),
+        "end": pack(_at(x, axis, 0 if end is None else end, 0)),
+        "stride": _at(x, axis, step, 1),
+        "begin_mask": _at(x, axis, start is None, True),
+        "end_mask": _at(x, axis, end is None, True),
+    }
+
+
 def cut(x: Var, axis: int, start: Size | None, end: Size | None, step: int = 1, length: object = None) -> Var:
     """`x[start:end:step]` along `axis`, for bounds within it. A static `length` becomes part of the result's type."""
     if start is None and end is None and step == 1:
@@ -34,14 +45,7 @@ def cut(x: Var, axis: int, start: Size | None, end: Size | None, step: int = 1, 
             x=x, begin=pack(_at(x, axis, 0 if start is None else start, 0)), size=_at(x, axis, span, -1)
         )
         return cut(x, axis, None, None, step)
-    return mb.slice_by_index(
-        x=x,
-        begin=pack(_at(x, axis, 0 if start is None else start, 0)),
-        end=pack(_at(x, axis, 0 if end is None else end, 0)),
-        stride=_at(x, axis, step, 1) if step != 1 else None,
-        begin_mask=_at(x, axis, start is None, True),
-        end_mask=_at(x, axis, end is None, True),
-    )
+    return mb.slice_by_index(x=x, **region(x, axis, start, end, step))
 
 
 def _traced(value: Any) -> Any:

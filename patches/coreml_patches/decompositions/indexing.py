@@ -1,0 +1,63 @@
+"""Ops that come down to reading or writing at computed positions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    row, column = max(-offset, 0), max(offset, 0)
+    steps = torch.arange(torch.sym_max(0, torch.sym_min(x.shape[dim1] - row, x.shape[dim2] - column)))
+    return x.movedim((dim1, dim2), (-2, -1))[..., steps + row, steps + column]
+
+
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    used = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.reshape(-1).index_select(0, used).view(x.shape), x)
+
+
+def resize(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
+    """The elements in memory order. PyTorch leaves new ones uninitialised, and here they are zero."""
+    memory = x.permute(x.dim_order()).reshape(-1)
+    resized = aten.constant_pad_nd(memory, [0, math.prod(size) - x.numel()])
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return resized.view(size[0], *size[2:], size[1]).movedim(-1, 1)
+    return resized.view(size)
+
+
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    bags = offsets.shape[0] - include_last_offset
+    owners = (torch.arange(indices.shape[0])[:, None] >= offsets).sum(1) - 1
+    # Padding, and whatever follows the last offset, goes to a spare bag.
+    targets = torch.where(indices == padding_idx, bags, owners)
+    rows = weight.index_select(0, indices)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+
+    def reduced(values: Tensor, how: str) -> Tensor:
+        empty = values.new_zeros(bags + 1, values.shape[1])
+        return empty.scatter_reduce(0, targets[:, None].expand(values.shape), values, how, include_self=False)
+
+    result = reduced(rows, {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode])
+    sizes = reduced(torch.ones_like(indices)[:, None], "sum")[:bags, 0]
+    winners = sizes
+    if mode == _MAX:
+        winners = reduced(torch.where(rows == result[targets], indices[:, None], weight.shape[0]), "amin")[:bags]
+    return result[:bags], owners.to(indices.dtype), sizes, winners

@@ -1,0 +1,188 @@
+"""Ops on sliding windows, one axis at a time, so that no size need be static and no tensor gains an axis."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from coreml_patches.ops.images import Ints, per_axis
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """The windows along one axis of `size`. Both tensors are [window, place in it]."""
+
+    axis: int
+    size: int
+    positions: Tensor  # clamped into the axis
+    inside: Tensor  # whether the place belongs to the window and to the axis
+
+    def read(self, x: Tensor, outside: float) -> Tensor:
+        """[everything else, window, place]."""
+        return torch.where(self.inside, self._rows(x)[:, self.positions], outside)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Add each window's value to all of its places."""
+        values = torch.where(self.inside, self._rows(x)[:, :, None], 0)
+        rows = aten.index_put(values.new_zeros(values.shape[0], self.size), [None, self.positions], values, True)
+        return self.restore(rows, x)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        moved = x.movedim(self.axis, -1).contiguous()
+        return moved.view(math.prod(moved.shape[:-1]), moved.shape[-1])
+
+    def restore(self, rows: Tensor, like: Tensor) -> Tensor:
+        others = like.movedim(self.axis, -1).shape[:-1]
+        return rows.contiguous().view(*others, rows.shape[1]).movedim(-1, self.axis).contiguous()
+
+    def along(self, per_window: Tensor) -> Tensor:
+        return per_window[(slice(None), *[None] * (-self.axis - 1))]
+
+
+def _windows(axis: int, size: int, starts: Tensor, ends: Tensor, width: int, dilation: int = 1) -> _Windows:
+    positions = starts[:, None] + torch.arange(width) * dilation
+    inside = (positions >= 0) & (positions < ends.clamp(max=size)[:, None])
+    return _Windows(axis, size, positions.clamp(0, size - 1), inside)
+
+
+def _sliding(axis: int, size: int, count: int, kernel: int, stride: int, padding: int, dilation: int = 1) -> _Windows:
+    starts = torch.arange(count) * stride - padding
+    return _windows(axis, size, starts, starts + kernel * dilation, kernel, dilation)
+
+
+def _count(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> int:
+    room = size + 2 * padding - dilation * (kernel - 1) - 1
+    if not ceil_mode:
+        return room // stride + 1
+    # The last window must start before the padding on the right.
+    return torch.sym_min(room + stride - 1, size + padding - 1) // stride + 1
+
+
+def _settings(axes: int, kernel: Ints, stride: Ints, *more: Ints) -> list[tuple[int, ...]]:
+    """(axis, kernel, stride, ...) for each pooled axis."""
+    columns = (per_axis(values, axes) for values in (kernel, stride or kernel, *more))
+    return list(zip(range(-axes, 0), *columns, strict=True))
+
+
+def _averaging(
+    x: Tensor, settings: Sequence[tuple[int, ...]], ceil_mode: bool, count_include_pad: bool, divisor: int | None
+) -> tuple[list[_Windows], Tensor | int]:
+    all_windows: list[_Windows] = []
+    counted: Tensor | int = 1
+    for axis, kernel, stride, padding in settings:
+        size = x.shape[axis]
+        count = _count(size, kernel, stride, padding, 1, ceil_mode)
+        windows = _sliding(axis, size, count, kernel, stride, padding)
+        padded = _sliding(axis, size + 2 * padding, count, kernel, stride, 0) if count_include_pad else windows
+        counted = counted * windows.along(padded.inside.sum(1))
+        all_windows.append(windows)
+    return all_windows, counted if divisor is None else divisor
+
+
+def _total(x: Tensor, all_windows: Sequence[_Windows]) -> Tensor:
+    for windows in all_windows:
+        x = windows.restore(windows.read(x, 0).sum(2), x)
+    return x
+
+
+def average(
+    axes: int,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    settings = _settings(axes, kernel_size, stride, padding)
+    all_windows, divisor = _averaging(x, settings, ceil_mode, count_include_pad, divisor_override)
+    return torch.div(_total(x, all_windows), divisor, rounding_mode=None if x.is_floating_point() else "trunc")
+
+
+def average_backward(
+    gradient: Tensor,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    settings = _settings(2, kernel_size, stride, padding)
+    all_windows, divisor = _averaging(x, settings, ceil_mode, count_include_pad, divisor_override)
+    gradient = gradient / divisor
+    for windows in all_windows:
+        gradient = windows.spread(gradient)
+    return gradient
+
+
+def _adaptive(axis: int, size: int, count: int) -> _Windows:
+    steps = torch.arange(count)
+    starts, ends = steps * size // count, ((steps + 1) * size + count - 1) // count
+    return _windows(axis, size, starts, ends, size // count + 2)
+
+
+def adaptive_average(x: Tensor, output_size: Ints) -> Tensor:
+    for axis, count in enumerate(output_size, -len(output_size)):
+        windows = _adaptive(axis, x.shape[axis], count)
+        x = _total(x, [windows]) / windows.along(windows.inside.sum(1))
+    return x
+
+
+def adaptive_average_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    for axis in (-2, -1):
+        windows = _adaptive(axis, x.shape[axis], gradient.shape[axis])
+        gradient = windows.spread(gradient / windows.along(windows.inside.sum(1)))
+    return gradient
+
+
+def maximum(
+    axes: int,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    lowest = -math.inf if x.is_floating_point() else max(torch.iinfo(x.dtype).min, torch.iinfo(torch.int32).min)
+    area = x.shape[-axes:]
+    indices = torch.arange(math.prod(area)).view(area).expand(x.shape)
+    # Going from the last axis to the first finds the first of equal elements, as PyTorch does.
+    for axis, *setting in reversed(_settings(axes, kernel_size, stride, padding, dilation)):
+        windows = _sliding(axis, x.shape[axis], _count(x.shape[axis], *setting, ceil_mode), *setting)  # type: ignore[call-arg, arg-type]
+        values = windows.read(x, lowest)
+        best = values.amax(2, keepdim=True)
+        winners = windows.inside & ((values == best) | (values != values))
+        nowhere = torch.iinfo(torch.int32).max
+        indices = windows.restore(torch.where(winners, windows.read(indices, nowhere), nowhere).amin(2), x)
+        x = windows.restore(best.squeeze(2), x)
+    return x, indices
+
+
+def col2im(
+    columns: Tensor, output_size: Ints, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
+) -> Tensor:
+    down, across = (
+        _sliding(axis, size, _count(size, *setting, False), *setting)  # type: ignore[call-arg, arg-type]
+        for size, (axis, *setting) in zip(
+            output_size, _settings(2, kernel_size, stride, padding, dilation), strict=True
+        )
+    )
+    # [kernel row, kernel column, window row, window column], which is the order of `columns`.
+    rows, cols = (slice(None), None, slice(None), None), (None, slice(None), None, slice(None))
+    positions = down.positions.T[rows] * across.size + across.positions.T[cols]
+    inside = down.inside.T[rows] & across.inside.T[cols]
+    channels = columns.shape[-2] // math.prod(per_axis(kernel_size, 2))
+    values = columns.reshape(math.prod(columns.shape[:-2]) * channels, positions.numel())
+    values = torch.where(inside.reshape(-1), values, columns.new_zeros(()))
+    image = aten.index_put(
+        values.new_zeros(values.shape[0], math.prod(output_size)), [None, positions.reshape(-1)], values, True
+    )
+    return image.view(*columns.shape[:-2], channels, *output_size)
