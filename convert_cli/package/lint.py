@@ -23,6 +23,8 @@ MAX_ELEMENTS = 2**31 - 1
 _MAX_RANK = 5
 _STATE_ALIGNMENT = 32
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_@]*")
+# Ops that only hold their operand against a constant, so that an infinite one does no harm.
+_COMPARISONS = {"clip", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "maximum", "minimum"}
 
 # Constants up to this size are read even when the weights are not.
 _SMALL = 1 << 14
@@ -123,19 +125,30 @@ def _constants(function: Function, read_weights: bool) -> Iterator[Finding]:
     """A NaN is never meant. An infinity may be, as in a mask, but is also what a value past 65504 becomes in fp16."""
     named = [(value, value) for block in _blocks(function) for value in block.constants]
     named += [(value, op.outputs[0]) for op in function.body.walk() if op.is_constexpr for value in op.uses()]
-    seen = set()
+    computed_with = {value for op in function.body.walk() if op.type not in _COMPARISONS for value in op.uses()}
+    worst: dict[int, str | None] = {}
     for value, owner in named:
         data = value.data
-        if data is None or not value.type.dtype.startswith("fp") or id(data) in seen:
+        if data is None or not value.type.dtype.startswith("fp"):
             continue
-        seen.add(id(data))
         if isinstance(data, Blob) and not read_weights and value.type.count > _SMALL:
             continue
-        odd = [piece[~np.isfinite(piece)][:_SMALL] for piece in _pieces(data) if not np.isfinite(piece).all()]
-        if any(np.isnan(part).any() for part in odd):
+        if id(data) not in worst:
+            worst[id(data)] = _worst(data)
+        if worst[id(data)] == "NaN":
             yield Finding("error", "non-finite", f"The constant `{owner.name}` holds a NaN.")
-        elif odd:
+        elif worst[id(data)] and value in computed_with:
             yield Finding("warning", "non-finite", f"The constant `{owner.name}` holds an infinity.")
+
+
+def _worst(data: np.ndarray | Blob) -> str | None:
+    worst = None
+    for piece in _pieces(data):
+        if not np.isfinite(piece).all():
+            if np.isnan(piece).any():
+                return "NaN"
+            worst = "infinity"
+    return worst
 
 
 def _pieces(data: np.ndarray | Blob) -> Iterable[np.ndarray]:

@@ -12,7 +12,6 @@ import torch
 from convert_cli.errors import ConversionError
 from convert_cli.package.reader import Package
 from convert_cli.runtime.interface import Feed, Run, Watcher
-from convert_cli.runtime.selection import COMPUTE_UNITS
 from convert_cli.runtime.sweep import PIECE_ELEMENTS
 
 
@@ -21,7 +20,7 @@ class CoreML:
 
     def __init__(self, package: Package, compute_units: str = "cpu-and-gpu") -> None:
         self.package = package
-        self._compute_units = ct.ComputeUnit[COMPUTE_UNITS[compute_units]]
+        self._compute_units = ct.ComputeUnit[compute_units.upper().replace("-", "_")]
         self.model = functools.cache(self._load)
         self.model(package.default_function)
 

@@ -4,13 +4,12 @@ import platform
 from typing import TYPE_CHECKING
 
 from convert_cli.errors import InputError
+from convert_cli.settings import COMPUTE_UNITS, RUNTIMES, suggestion
 
 if TYPE_CHECKING:
     from convert_cli.package.reader import Package
     from convert_cli.runtime.interface import Runtime
 
-RUNTIMES = ("auto", "simulator", "coreml")
-COMPUTE_UNITS = {"cpu": "CPU_ONLY", "cpu-and-gpu": "CPU_AND_GPU", "cpu-and-ne": "CPU_AND_NE", "all": "ALL"}
 
 # The macOS whose Core ML matches each iOS's.
 _MACOS = {15: 12, 16: 13, 17: 14, 18: 15, 26: 26}
@@ -19,7 +18,7 @@ _MACOS = {15: 12, 16: 13, 17: 14, 18: 15, 26: 26}
 def choose_runtime(name: str, ios: int) -> str:
     """The runtime, "simulator" or "coreml", that `name` means on this machine for a package made for iOS `ios`."""
     if name not in RUNTIMES:
-        raise InputError(f"There is no runtime called {name}.", f"Choose from {', '.join(RUNTIMES)}.")
+        raise InputError(f"There is no runtime called {name}.", suggestion(name, RUNTIMES))
     if name == "simulator":
         return name
     release = platform.mac_ver()[0]
@@ -37,7 +36,9 @@ def choose_runtime(name: str, ios: int) -> str:
 
 def open_runtime(package: "Package", name: str = "auto", compute_units: str = "cpu-and-gpu") -> "Runtime":
     if compute_units not in COMPUTE_UNITS:
-        raise InputError(f"There are no compute units called {compute_units}.", f"Use {', '.join(COMPUTE_UNITS)}.")
+        raise InputError(
+            f"There are no compute units called {compute_units}.", suggestion(compute_units, COMPUTE_UNITS)
+        )
     if choose_runtime(name, package.ios) == "coreml":
         from convert_cli.runtime.coreml import CoreML
 

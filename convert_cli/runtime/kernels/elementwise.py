@@ -32,7 +32,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "sinh": torch.sinh,
     "softplus": torch.nn.functional.softplus,
     "sqrt": torch.sqrt,
-    "square": torch.square,
+    "square": lambda x: x * x,
     "tan": torch.tan,
     "tanh": torch.tanh,
 }

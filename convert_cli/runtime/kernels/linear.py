@@ -72,8 +72,10 @@ def einsum(values: Tensors, equation: str) -> Tensor:
 
 @kernel
 def scaled_dot_product_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None) -> Tensor:
-    """Written out, because torch's own gives zeros for a fully masked row and MIL's definition gives NaN."""
-    scores = (query.float() / math.sqrt(query.shape[-1])) @ key.float().mT
-    if attn_mask is not None:
-        scores += torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype is torch.bool else attn_mask
-    return scores.softmax(-1) @ value.float()
+    operands = query.float(), key.float(), value.float()
+    if attn_mask is None:
+        return functional.scaled_dot_product_attention(*operands)
+    mask = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype is torch.bool else attn_mask.float()
+    result = functional.scaled_dot_product_attention(*operands, torch.atleast_2d(mask))
+    # For a fully masked row torch gives zeros, and the softmax in MIL's definition gives NaN.
+    return result.masked_fill_(mask.amax(-1, keepdim=True).isneginf(), math.nan)
