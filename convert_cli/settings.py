@@ -1,6 +1,7 @@
 """What a user can choose about a package and about its gate. Importing this is quick."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -21,6 +22,10 @@ DEFAULT_CONTEXT = 2048
 DEFAULT_LENGTH = 128
 # swift-transformers refuses a stateful model whose token counts span less.
 _SMALLEST_CONTEXT = 3
+_PREFILL_TOKENS = 64
+_SMALLEST_PIECE = 100_000
+# States whose length is not a multiple of this have failed to load (apple/coremltools#2631).
+STATE_ALIGNMENT = 32
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -44,6 +49,16 @@ def _bound(settings: Any, name: str, kind: Any, least: float, most: float = floa
         raise InputError(f"--{name.replace('_', '-')} must be {number} {span}, not {value!r}.")
 
 
+def _bytes(size: object) -> int | None:
+    if size is None:
+        return None
+    written = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(i?)b?|b?)", str(size).strip().lower())
+    count = written and float(written[1]) * (1024 if written[3] else 1000) ** " kmg".index(written[2] or " ")
+    if not count or count < _SMALLEST_PIECE:
+        raise InputError(f"--max-size must be a size of at least 100kB, not {size!r}.", "Write it as 1GB or 900MiB.")
+    return int(count)
+
+
 @dataclass(frozen=True)
 class Settings:
     target: str = "ios18"
@@ -51,12 +66,25 @@ class Settings:
     # At most one of these is set: the first makes a stateful package, the second a fixed-length one.
     context: int | None = None
     length: int | None = None
+    last_logits: bool = False
+    static: bool = False
+    # In bytes. It makes the output a folder of packages.
+    max_size: int | None = None
 
     def __post_init__(self) -> None:
         _choose(self, "target", TARGETS)
         _choose(self, "precision", PRECISIONS)
         _bound(self, "context", int, _SMALLEST_CONTEXT)
         _bound(self, "length", int, 1)
+        object.__setattr__(self, "max_size", _bytes(self.max_size))
+        for name in ("last_logits", "static"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        if self.static and (self.length or not self.has_states or self.precision != "fp16"):
+            raise InputError(
+                "--static makes a stateful fp16 package.",
+                "It needs ios18 or macos15 or later, and no --length or fp32.",
+            )
         if self.context and self.length:
             raise InputError(
                 "--context and --length exclude each other.",
@@ -82,12 +110,24 @@ class Settings:
         return self.context or self.length or 0
 
     @property
+    def static_counts(self) -> dict[str, int]:
+        """How many tokens each function of a static package takes."""
+        return {"prefill": min(_PREFILL_TOKENS, self.tokens), "decode": 1}
+
+    @property
+    def slots(self) -> int:
+        """The cache's length. It has room for a static chunk's padding, or for a caller that skips slot 0."""
+        spare = self.static_counts["prefill"] - 1 if self.static else 1
+        return -(-(self.tokens + spare) // STATE_ALIGNMENT) * STATE_ALIGNMENT
+
+    @property
     def variant(self) -> str:
         return self.precision
 
     def __str__(self) -> str:
-        form = f"stateful, context {self.context}" if self.context else f"fixed length {self.length}"
-        return f"{self.variant}, {form}, {self.target}"
+        kind = "static" if self.static else "stateful"
+        form = f"{kind}, context {self.context}" if self.context else f"fixed length {self.length}"
+        return f"{self.variant}, {form}{', last logits' * self.last_logits}, {self.target}"
 
     def as_variant(self, name: str) -> "Settings":
         if name not in PRECISIONS:

@@ -4,6 +4,7 @@ The states never enter torch.export. A functional op stands for "write these, an
 its first argument is a handle: a scalar buffer that is named after the state.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from convert_cli.errors import ConversionError
 def extend(
     state: torch.Tensor, new: torch.Tensor, begin: torch.Tensor, end: torch.Tensor, oldest: torch.Tensor, span: int
 ) -> torch.Tensor:
-    """Writes `new` to slots `begin:end`, and returns the `span` slots `oldest:end`. The bounds are corners."""
+    """Writes `new` to slots `begin:end`, and returns `span` slots from `oldest` on. The bounds are corners."""
     raise NotImplementedError
 
 
@@ -44,14 +45,18 @@ FIRST_SLOT = torch.ops.convert.first_slot.default
 
 @dataclass(frozen=True)
 class Slots:
-    """Where one call writes, and how far back a layer reads."""
+    """Where one call writes, and what a layer reads. In a static step the bounds are scalar tensors."""
 
-    begin: int
-    end: int
+    begin: Any
+    end: Any
+    oldest: Any
     span: int
 
     def corners(self) -> tuple[torch.Tensor, ...]:
-        return CORNER(self.begin), CORNER(self.end), CORNER(self.end - self.span)
+        return tuple(
+            slot * torch.tensor([0, 0, 1, 0], dtype=torch.int32) if isinstance(slot, torch.Tensor) else CORNER(slot)
+            for slot in (self.begin, self.end, self.oldest)
+        )
 
 
 class _Layer(cache_utils.CacheLayerMixin):
@@ -68,7 +73,7 @@ class _Layer(cache_utils.CacheLayerMixin):
         return tuple(EXTEND(handle, new, *self.corners, self.slots.span) for handle, new in pairs)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.slots.span, self.slots.end - self.slots.span
+        return self.slots.span, self.slots.oldest
 
     def get_seq_length(self) -> int:
         return self.slots.begin
@@ -101,9 +106,8 @@ class States(torch.nn.Module):
         for name in ["slotZeroUsed", *(name for pair in self.names.values() for name in pair)]:
             self.register_buffer(name, torch.zeros(()))
 
-    def cache(self, begin: int, end: int, spans: dict[int, int]) -> Any:
-        """`spans` holds the number of slots that each window sees."""
-        slots = {window: Slots(begin, end, span) for window, span in [(None, end), *spans.items()]}
+    def cache(self, slots: Mapping[int | None, Slots]) -> Any:
+        """`slots` is keyed by the sliding window, with None for the layers that see everything."""
         corners = {window: reach.corners() for window, reach in slots.items()}
         cache = cache_utils.DynamicCache(config=self.config)
         for number, names in self.names.items():

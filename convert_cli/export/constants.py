@@ -63,10 +63,8 @@ def _is_foldable(node: Node) -> bool:
         return False
     if node.target is operator.getitem:
         return True
-    if (
-        getattr(node.target, "namespace", "convert") == "convert"
-        or torch.Tag.nondeterministic_seeded in node.target.tags
-    ):  # type: ignore[union-attr]
+    op: Any = node.target
+    if getattr(op, "namespace", "convert") == "convert" or torch.Tag.nondeterministic_seeded in op.tags:
         return False
     result = node.meta.get("val")
     if not isinstance(result, torch.Tensor):

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 import coreml_patches
 from convert_cli.errors import ConversionError, Error
-from convert_cli.export import attention, constants, sections, sizes, steps, stream, tables, tracing
+from convert_cli.export import attention, constants, rotary, sections, sizes, static, steps, stream, tables, tracing
 from convert_cli.export.sections import Section
 from convert_cli.settings import Settings
 
@@ -28,9 +28,19 @@ class Plan:
     stream_scale: float
 
 
-def export(model: torch.nn.Module, settings: Settings) -> Graph:
-    """The step's whole graph, whose placeholders are the package's inputs. The model is used up."""
-    step = steps.Stateful(model, settings.tokens) if settings.context else steps.Fixed(model, settings.tokens)
+def functions(settings: Settings) -> tuple[str, ...]:
+    return tuple(settings.static_counts) if settings.static else ("main",)
+
+
+def _step(model: torch.nn.Module, settings: Settings, function: str) -> steps.Step:
+    if settings.static:
+        return static.Static(model, settings.static_counts[function], settings.slots, settings.last_logits)
+    return (steps.Stateful if settings.context else steps.Fixed)(model, settings.tokens, settings.last_logits)
+
+
+def export(model: torch.nn.Module, settings: Settings, function: str = "main") -> Graph:
+    """A step's whole graph, whose placeholders are the function's inputs. The model is used up."""
+    step = _step(model, settings, function)
     with torch.no_grad():
         with _explained(stateful=bool(settings.context)):
             traced = tracing.trace(step)
@@ -45,14 +55,19 @@ def export(model: torch.nn.Module, settings: Settings) -> Graph:
         for node, name in zip(inputs, step.input_names, strict=False):
             node.target = name
         constants.fold(graph)
+        if isinstance(step, static.Static):
+            rotary.tabulate(graph, inputs[1], step.count, step.slots)
     return graph
 
 
-def plan(graph: Graph, expected_peak: float = 0.0) -> Plan:
-    """`expected_peak` is how large the residual stream is known to get. The graph is used up."""
+def plan(graph: Graph, expected_peak: float = 0.0, most_weights: int | None = None) -> Plan:
+    """The graph is used up.
+
+    `expected_peak` is how large the residual stream is known to get. `most_weights` bounds the elements of a section.
+    """
     scale = stream.rescale(graph, expected_peak)
-    tables.split(graph)
-    cut = sections.cut(graph)
+    tables.split(graph, min(tables.MOST_ELEMENTS, most_weights or tables.MOST_ELEMENTS))
+    cut = sections.cut(graph, most_weights)
     inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
     return Plan(inputs, graph.output_node().all_input_nodes[0], cut, scale)
 

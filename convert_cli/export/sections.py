@@ -16,6 +16,9 @@ from convert_cli.source.deferred import Deferred
 
 _STATES = "states."
 
+# Nodes, the path of their layer, and its result.
+_Run = tuple[list[Node], str | None, Node | None]
+
 
 @dataclass(frozen=True)
 class Section:
@@ -35,9 +38,43 @@ def state_name(node: Node) -> str | None:
     return str(node.target).removeprefix(_STATES) if is_state else None
 
 
-def cut(graph: Graph) -> tuple[Section, ...]:
+def cut(graph: Graph, most_weights: int | None = None) -> tuple[Section, ...]:
+    """The first section holds all that needs no weight: sizes, positions, masks and rotary tables.
+
+    A run of nodes with more than `most_weights` elements of weights is cut further.
+    """
     shared = _merge_equal_nodes(graph)
-    return tuple(_section(*run) for run in list(_runs(graph, shared)) if run[0])
+    free = _weightless(graph)
+    runs = [part for run in list(_runs(graph, shared, free)) for part in _bounded(*run, most_weights) if part[0]]
+    return tuple(_section(*run) for run in [(list(free), None, None), *runs])
+
+
+def _weightless(graph: Graph) -> dict[Node, None]:
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target is not LAYER_OUTPUT:
+            sources = (source for source in node.all_input_nodes if source.op != "placeholder")
+            if all(source in found or _is_plain_constant(source) for source in sources):
+                found[node] = None
+    return found
+
+
+def _is_plain_constant(node: Node) -> bool:
+    return node.op == "get_attr" and not isinstance(constants.value(node), Deferred)
+
+
+def _bounded(nodes: list[Node], layer: str | None, hidden: Node | None, most: int | None) -> Iterator[_Run]:
+    part: list[Node] = []
+    held: dict[Node, int] = {}
+    for node in nodes:
+        tensors = {source: constants.value(source) for source in node.all_input_nodes}
+        needed = {source: tensor.numel() for source, tensor in tensors.items() if isinstance(tensor, Deferred)}
+        if most and held and needed.keys() - held.keys() and sum((held | needed).values()) > most:
+            yield part, None, None
+            part, held = [], {}
+        part.append(node)
+        held |= needed
+    yield part, layer, hidden if hidden in part else None
 
 
 def _identity(node: Node) -> Any:
@@ -69,7 +106,7 @@ def _merge_equal_nodes(graph: Graph) -> set[Node]:
     return shared
 
 
-def _runs(graph: Graph, shared: set[Node]) -> Iterator[tuple[list[Node], str | None, Node | None]]:
+def _runs(graph: Graph, shared: set[Node], free: dict[Node, None]) -> Iterator[_Run]:
     """Whatever need not be in a layer goes ahead of it, so that the first layer equals the others."""
     span: list[Node] = []
     for node in list(graph.nodes):
@@ -78,17 +115,15 @@ def _runs(graph: Graph, shared: set[Node]) -> Iterator[tuple[list[Node], str | N
             inside: dict[Node, None] = {}
             for member in span:
                 is_own = f"{member.meta.get('module')}.".startswith(f"{path}.") and member not in shared
-                is_own &= not isinstance(member.meta.get("val"), torch.SymInt)
-                if member.target is operator.getitem:
-                    is_own = False
+                is_own &= member.target is not operator.getitem
                 if is_own or any(source in inside for source in member.all_input_nodes):
                     inside[member] = None
             node.replace_all_uses_with(hidden)
             graph.erase_node(node)
             yield [member for member in span if member not in inside], None, None
-            yield list(inside), path, hidden if hidden in inside else None
+            yield list(inside), path, hidden
             span = []
-        elif node.op == "call_function":
+        elif node.op == "call_function" and node not in free:
             span.append(node)
     yield span, None, None
 

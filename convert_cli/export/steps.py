@@ -1,32 +1,61 @@
-"""The two kinds of step that a package can hold, as modules around the model's own code."""
+"""The kinds of step that a package can hold, as modules around the model's own code."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from convert_cli.export.cache import FIRST_SLOT, States
+from convert_cli.export.cache import FIRST_SLOT, Slots, States
 
 
-class Fixed(torch.nn.Module):
-    input_names = ("inputIds", "attentionMask")
+class Step(torch.nn.Module):
+    input_names: tuple[str, ...]
 
-    def __init__(self, model: Any, length: int) -> None:
+    def __init__(self, model: Any, last_logits: bool) -> None:
         super().__init__()
-        self.model, self.length = model, length
+        self.model, self.last_logits = model, last_logits
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=ids.long(), attention_mask=mask.long(), use_cache=False).logits
+    def logits(self, last: Callable[[], torch.Tensor], **inputs: Any) -> torch.Tensor:
+        """`last` gives the index of the last real token, as a tensor of one element."""
+        if not self.last_logits:
+            return self.model(**inputs).logits
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: (args[0].index_select(1, last()), *args[1:])):
+            return self.model(**inputs).logits
 
-    def example(self, largest: bool = False) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.ones(1, self.length, dtype=torch.int32) for _ in self.input_names)
+    def example(self, largest: bool = False) -> tuple[Any, ...]:
+        raise NotImplementedError
 
     def dynamic_shapes(self) -> Any:
         return None
 
 
-class Stateful(torch.nn.Module):
+def cache_argument(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+
+class Fixed(Step):
+    input_names = ("inputIds", "attentionMask")
+
+    def __init__(self, model: Any, length: int, last_logits: bool) -> None:
+        super().__init__(model, last_logits)
+        self.length = length
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.logits(
+            lambda: (mask * torch.arange(self.length)).amax(1),
+            input_ids=ids.long(),
+            attention_mask=mask.long(),
+            use_cache=False,
+        )
+
+    def example(self, largest: bool = False) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.ones(1, self.length, dtype=torch.int32) for _ in self.input_names)
+
+
+class Stateful(Step):
     """Takes only the width of the caller's mask: the slot after the last new token.
 
     swift-transformers' mask is one wider than the tokens seen, so it never writes slot 0. To the model that is one
@@ -38,26 +67,26 @@ class Stateful(torch.nn.Module):
 
     input_names = ("inputIds", "causalMask")
 
-    def __init__(self, model: Any, context: int) -> None:
-        super().__init__()
-        self.model, self.context = model, context
+    def __init__(self, model: Any, context: int, last_logits: bool) -> None:
+        super().__init__(model, last_logits)
+        self.context = context
         self.states = States(model.config, context + 1)
         self.windows = sorted(set(self.states.windows.values()))
-        accepted = inspect.signature(model.forward).parameters
-        self.cache_argument = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, spans: list[torch.Tensor]) -> torch.Tensor:
         count, end = ids.shape[1], mask.shape[3]
         begin = end - count
         first = FIRST_SLOT(self.states.slotZeroUsed, begin)
-        seen = {window: span.shape[0] for window, span in zip(self.windows, spans, strict=True)}
-        return self.model(
+        seen = {None: end} | {window: span.shape[0] for window, span in zip(self.windows, spans, strict=True)}
+        reach = {window: Slots(begin, end, end - span, span) for window, span in seen.items()}
+        return self.logits(
+            lambda: torch.full([1], count - 1),
             input_ids=ids.long(),
             attention_mask=(torch.arange(end) >= first).long()[None],
             position_ids=(torch.arange(count) + (begin - first))[None],
             use_cache=True,
-            **{self.cache_argument: self.states.cache(begin, end, seen)},
-        ).logits
+            **{cache_argument(self.model): self.states.cache(reach)},
+        )
 
     def example(self, largest: bool = False) -> tuple[Any, ...]:
         count, end = (self.context - 1, self.context + 1) if largest else (5, 11 + len(self.windows))
@@ -81,6 +110,3 @@ class Stateful(torch.nn.Module):
 
     def _spans(self, count: int, end: int) -> list[int]:
         return [min(end, count + window - 1) for window in self.windows]
-
-
-Step = Fixed | Stateful

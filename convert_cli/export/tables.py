@@ -13,12 +13,12 @@ aten = torch.ops.aten
 MOST_ELEMENTS = 1 << 28
 
 
-def split(graph: Graph, most_elements: int = MOST_ELEMENTS) -> None:
+def split(graph: Graph, most_elements: int) -> None:
     for node in list(graph.nodes):
         table = constants.value(node)
         if not isinstance(table, torch.Tensor) or table.dim() != 2 or table.numel() <= most_elements:
             continue
-        rows = math.ceil(len(table) / math.ceil(len(table) / (most_elements // table.shape[1])))
+        rows = math.ceil(len(table) / math.ceil(len(table) / max(1, most_elements // table.shape[1])))
         parts = {
             start: constants.add(node, table[start : start + rows], f"{node.target}.from_{start}")
             for start in range(0, len(table), rows)

@@ -23,15 +23,22 @@ def check_supported(graph: Graph) -> None:
         raise ConversionError(str(error)) from error
 
 
-def input_edges(settings: Settings) -> dict[str, Edge]:
-    if settings.context:
-        return {"inputIds": Edge("int32", (1, None)), "causalMask": Edge("fp16", (1, 1, None, None))}
-    return dict.fromkeys(("inputIds", "attentionMask"), Edge("int32", (1, settings.length)))
+def input_edges(plan: Plan) -> dict[str, Edge]:
+    # The step reads only this mask's width, so the export does not know that its rows vary too.
+    mask = Edge("fp16", (1, 1, None, None))
+    return {
+        name: mask if name == "causalMask" else Edge("int32", tuple(map(_size, node.meta["val"].shape)))
+        for name, node in plan.inputs.items()
+    }
+
+
+def _size(size: object) -> int | None:
+    return size if isinstance(size, int) else None
 
 
 def lower_plan(plan: Plan, settings: Settings, progress: Progress) -> list[Template]:
     """A template for each section."""
-    edges = {plan.inputs[name]: edge for name, edge in input_edges(settings).items()}
+    edges = {plan.inputs[name]: edge for name, edge in input_edges(plan).items()}
     distinct: dict[Any, Template] = {}
     templates = []
     with coreml_patches.applied():

@@ -6,30 +6,32 @@ from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
 from convert_cli.export.cache import CORNER, EXTEND, FIRST_SLOT
+from convert_cli.settings import STATE_ALIGNMENT
 from coreml_patches import lowers
 
-# States whose length is not a multiple of this have failed to load (apple/coremltools#2631).
-_ALIGNMENT = 32
 _ALL_BUT_SLOTS = [True, True, False, True]
 
 
-def shape(handle: Node, context: int) -> tuple[int, ...]:
-    """There is one slot more than the context, for the caller that never writes slot 0."""
+def shape(handle: Node, slots: int) -> tuple[int, ...]:
     user = next(iter(handle.users))
     if user.target is FIRST_SLOT:
-        return 1, _ALIGNMENT
+        return 1, STATE_ALIGNMENT
     batch, heads, _, size = user.meta["val"].shape
-    return batch, heads, (context // _ALIGNMENT + 1) * _ALIGNMENT, size
+    return batch, heads, slots, size
 
 
 @lowers(EXTEND)
-def extend(node: Node, state: Var, new: Var, begin: Var, end: Var, oldest: Var, span: Var) -> Var:
+def extend(node: Node, state: Var, new: Var, begin: Var, end: Var, oldest: Var, span: Var | int) -> Var:
     masks = {"begin_mask": _ALL_BUT_SLOTS, "end_mask": _ALL_BUT_SLOTS}
     updated = mb.slice_update(
         x=mb.read_state(input=state), update=mb.cast(x=new, dtype="fp16"), begin=begin, end=end, **masks
     )
-    written = mb.coreml_update_state(state=state, value=updated)
-    return mb.cast(x=mb.slice_by_index(x=written, begin=oldest, end=end, **masks), dtype="fp32")
+    seen = mb.coreml_update_state(state=state, value=updated)
+    if not isinstance(span, int):
+        seen = mb.slice_by_index(x=seen, begin=oldest, end=end, **masks)
+    elif span < seen.shape[2]:
+        seen = mb.slice_by_size(x=seen, begin=oldest, size=list(node.meta["val"].shape))
+    return mb.cast(x=seen, dtype="fp32")
 
 
 @lowers(CORNER)

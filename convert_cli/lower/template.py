@@ -67,7 +67,7 @@ def lower(section: Section, edges: tuple[Edge, ...], settings: Settings) -> Temp
     symbols: dict[str, Any] = {}
     formal = {node: _placeholder(node, edge, symbols) for node, edge in zip(section.inputs, edges, strict=True)}
     for handle in section.states:
-        formal[handle] = mb.state_tensor_placeholder(states.shape(handle, settings.tokens), dtype=types.fp16)
+        formal[handle] = mb.state_tensor_placeholder(states.shape(handle, settings.slots), dtype=types.fp16)
     inputs = {f"input_{number}": placeholder for number, placeholder in enumerate(formal.values())}
 
     with Function(inputs, opset_version=ct.target(settings.specification)) as function:

@@ -62,7 +62,7 @@ class _Stitcher:
         # A constant is emitted once, however many ops and sections use it.
         self.constants: dict[Any, str] = {}
         self.numbers = itertools.count()
-        for name, edge in input_edges(settings).items():
+        for name, edge in input_edges(plan).items():
             shape = [size or "flexible" for size in edge.shape]
             function.inputs.add(name=name, type=helper.create_valuetype_tensor(shape, _INPUT_TYPES[edge.dtype]))
 
@@ -83,7 +83,9 @@ class _Stitcher:
             self._rename(copy, local, _model_path(module or ""), results.get(self.logits))
         self.bound |= {node: local[name] for node, name in results.items()}
         if section.layer:
-            self.result.layers.append((_model_path(section.layer), section.hidden and self.bound[section.hidden]))
+            self.result.layers.append(
+                (_model_path(section.layer), self.bound[section.hidden] if section.hidden else None)
+            )
 
     def _rename(self, op: Any, local: dict[str, str], module: str, logits: str | None) -> None:
         for argument in op.inputs.values():

@@ -72,7 +72,9 @@ def first_diverging_layer(errors: torch.Tensor, noise: float) -> int | None:
 
 def first_bad_op(runtime: Runtime, run: Run) -> BadOp | None:
     found = runtime.first_non_finite([run])
-    return found and BadOp(found.op, found.output, module_of(found.output), "nan" if found.is_nan else "overflow")
+    if found is None:
+        return None
+    return BadOp(found.op, found.output, module_of(found.output), "nan" if found.is_nan else "overflow")
 
 
 def advice(metadata: Metadata, runtime: str, bad_op: BadOp | None, layer: int | None, layers: int) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ PASSAGES = (
     "flavour, so the second way is better if you can plan ahead.\n\n",
     "The museum's signs are in five languages. In French the first one reads « Merci de ne pas toucher les œuvres », "
     "in German „Bitte nichts berühren“, and in Spanish «Se ruega no tocar». The Japanese sign says "
-    "作品に触れないでください. Tickets cost €12.50 for adults and €6 for students, and children under seven go free. The "
-    "building was a railway station until 1974; the clock above the entrance still runs three minutes fast, so that "
-    "nobody would miss a train.\n\n",
+    "作品に触れないでください. Tickets cost €12.50 for adults and €6 for students, and children under seven "
+    "go free. The building was a railway station until 1974; the clock above the entrance still runs three minutes "
+    "fast, so that nobody would miss a train.\n\n",
 )

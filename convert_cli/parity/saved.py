@@ -6,6 +6,7 @@ Each position keeps 128 logits: at least its 64 largest, its smallest, the next 
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -81,5 +82,5 @@ def _form(settings: Settings) -> str:
     return f"--context {settings.context}" if settings.context else f"--length {settings.length}"
 
 
-def _tupled(value: object) -> object:
+def _tupled(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value

@@ -102,7 +102,7 @@ class Source:
 
 def layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The members of the outermost lists of modules, by path. A list of plain projections is not a stack."""
-    found = {}
+    found: dict[str, torch.nn.Module] = {}
     for name, child in model.named_children():
         if isinstance(child, torch.nn.ModuleList) and all(any(member.children()) for member in child):
             found |= {f"{name}.{number}": member for number, member in child.named_children()}

@@ -32,7 +32,7 @@ def insert(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) 
     node.meta = {key: before.meta[key] for key in _ORIGIN if key in before.meta}
     fake_args, fake_kwargs = map_arg((args, kwargs), lambda source: source.meta["val"])
     with detect_fake_mode((fake_args, fake_kwargs, before.meta.get("val"))):  # type: ignore[union-attr]
-        node.meta["val"] = target(*fake_args, **fake_kwargs)  # type: ignore[misc, arg-type]
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
     return node
 
 

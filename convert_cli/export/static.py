@@ -1,0 +1,43 @@
+"""A cached step in which no shape is flexible, as the Neural Engine requires."""
+
+from typing import Any
+
+import torch
+
+from convert_cli.export.cache import Slots, States
+from convert_cli.export.steps import Step, cache_argument
+
+
+class Static(Step):
+    """Takes `count` tokens and the position of the first. Attention reads a fixed number of slots, and masks the rest.
+
+    A short chunk is padded on the right. What the padding writes to the cache lies in the future of every real token,
+    and the next call overwrites it.
+    """
+
+    def __init__(self, model: Any, count: int, slots: int, last_logits: bool) -> None:
+        super().__init__(model, last_logits and count > 1)
+        self.count, self.slots = count, slots
+        self.states = States(model.config, slots)
+        self.input_names = ("inputIds", "position", "tokenCount")[: 2 + self.last_logits]
+
+    def forward(self, ids: torch.Tensor, position: torch.Tensor, real: torch.Tensor | None = None) -> torch.Tensor:
+        begin = position[0]
+        end = begin + self.count
+        reach = {None: Slots(begin, end, 0, self.slots)}
+        for window in sorted(set(self.states.windows.values())):
+            span = min(self.slots, self.count + window - 1)
+            reach[window] = Slots(begin, end, (end - span).clamp(min=0), span)
+        return self.logits(
+            lambda: real - 1,
+            input_ids=ids.long(),
+            # Models with ALiBi count positions along this mask. transformers cannot slice it at a computed slot.
+            attention_mask=None if self.states.windows else torch.ones(1, self.slots, dtype=torch.long),
+            position_ids=(torch.arange(self.count) + position)[None],
+            use_cache=True,
+            **{cache_argument(self.model): self.states.cache(reach)},
+        )
+
+    def example(self, largest: bool = False) -> tuple[Any, ...]:
+        shapes = [(1, self.count), (1,), (1,)][: len(self.input_names)]
+        return tuple(torch.ones(shape, dtype=torch.int32) for shape in shapes)

@@ -1,0 +1,44 @@
+import functools
+import json
+
+import pytest
+
+import convert_cli
+from convert_cli.cli.main import main
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("llama", hidden_size=32)` is a checkpoint's folder. Tests share it, so copy it before changing it."""
+    from tests import tiny as checkpoints
+
+    @functools.cache
+    def folder(kind, changes):
+        return checkpoints.save(checkpoints.build(kind, **json.loads(changes)), tmp_path_factory.mktemp("model") / kind)
+
+    return lambda kind, **changes: folder(kind, json.dumps(changes, sort_keys=True))
+
+
+@pytest.fixture(scope="session")
+def converted(tiny, tmp_path_factory):
+    """`converted("llama", context=64)` is the path of an unverified package, shared like `tiny`'s folders."""
+
+    @functools.cache
+    def package(kind, **options):
+        output = tmp_path_factory.mktemp("package") / f"{kind}.mlpackage"
+        return convert_cli.convert(tiny(kind), output=output, verify=False, **options).path
+
+    return package
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs our command line in this process, in an empty folder. Returns the status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
