@@ -37,10 +37,10 @@ def _linear(x: Tensor, counts: Ints, mode: str) -> Tensor:
     return x
 
 
-def _nearest(x: Tensor, counts: Ints, mode: str = "DEFAULT") -> Tensor:
+def _nearest(x: Tensor, counts: Ints, from_centres: bool = True) -> Tensor:
+    """Each result takes the element that its centre falls in, or else its leading edge."""
     for axis, count in enumerate(counts, start=-len(counts)):
-        points = _grid(x.shape[axis], count, mode)
-        x = x.index_select(axis, (points if mode == "DEFAULT" else points + 0.5).long())
+        x = x.index_select(axis, (2 * torch.arange(count) + from_centres) * x.shape[axis] // (2 * count))
     return x
 
 
@@ -51,7 +51,7 @@ def _scaled(x: Tensor, height: float, width: float) -> list[int]:
 
 @kernel
 def upsample_nearest_neighbor(x: Tensor, scale_factor_height: float = 1, scale_factor_width: float = 1) -> Tensor:
-    return _nearest(x, _scaled(x, scale_factor_height, scale_factor_width))
+    return _nearest(x, _scaled(x, scale_factor_height, scale_factor_width), from_centres=False)
 
 
 @kernel
@@ -83,7 +83,11 @@ def resize(
     x: Tensor, shape: Ints, resized_dims: int, interpolation_mode: str = "LINEAR", sampling_mode: str = "DEFAULT"
 ) -> Tensor:
     counts = [shape[axis] or x.shape[axis] for axis in range(-resized_dims, 0)]
-    return (_linear if interpolation_mode == "LINEAR" else _nearest)(x, counts, sampling_mode)
+    if interpolation_mode == "LINEAR":
+        return _linear(x, counts, sampling_mode)
+    if sampling_mode != "DEFAULT":
+        raise ValueError(f"nearest neighbours are not defined for the sampling mode {sampling_mode}")
+    return _nearest(x, counts)
 
 
 @kernel
@@ -133,7 +137,7 @@ def resample(
         return pixels
 
     if sampling_mode == "nearest":
-        return at(down.round(), across.round()).movedim(-1, 1)
+        return at((down + 0.5).floor(), (across + 0.5).floor()).movedim(-1, 1)
     top, left = down.floor(), across.floor()
     upper, lower = (at(row, left).lerp(at(row, left + 1), (across - left)[..., None]) for row in (top, top + 1))
     return upper.lerp(lower, (down - top)[..., None]).movedim(-1, 1)

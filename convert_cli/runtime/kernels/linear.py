@@ -24,7 +24,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if x.shape[-1] != width:
         raise ValueError(f"rows of {x.shape[-1]} do not fit a weight of shape {list(weight.shape)}")
     if x.is_meta or not x.is_floating_point():
-        return functional.linear(x, weight.whole().to(x.dtype), None if bias is None else bias.to(x.dtype))
+        return functional.linear(x.double(), weight.whole().double(), None if bias is None else bias.double())
     rows = x.numel() // width
     if rows > _DIRECT_ROWS:
         return _widened_linear(x.reshape(rows, width), weight, bias).view(*x.shape[:-1], outputs)
@@ -61,7 +61,8 @@ def _widened_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 @kernel
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    x, y = widened(x), widened(y)
+    if x.is_floating_point() or y.is_floating_point():
+        x, y = x.float(), y.float()
     return torch.matmul(x.mT if transpose_x and x.dim() > 1 else x, y.mT if transpose_y and y.dim() > 1 else y)
 
 

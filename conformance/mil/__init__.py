@@ -1,0 +1,1 @@
+"""Apple's tests of MIL ops, from the installed coremltools, with the simulator in the place of Core ML."""
