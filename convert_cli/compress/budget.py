@@ -1,0 +1,58 @@
+"""Spends a budget of bytes on the tensors where each byte removes the most loss."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Choice:
+    format: str
+    bytes: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Menu:
+    # For each tensor, from the smallest to the largest.
+    choices: Mapping[str, Sequence[Choice]]
+    # The bytes of the weights that have no choice, and the number of all weights.
+    other_bytes: int
+    weights: int
+
+    def bits(self, chosen: Mapping[str, Choice]) -> float:
+        return 8 * (self.other_bytes + sum(choice.bytes for choice in chosen.values())) / max(1, self.weights)
+
+    def choose(self, bits: float | None) -> dict[str, Choice]:
+        chosen = {path: choices[0] for path, choices in self.choices.items()}
+        spare = ((bits or 0) - self.bits(chosen)) * self.weights / 8
+        for path, before, after in self._steps():
+            if chosen[path] is before and after.bytes - before.bytes <= spare:
+                spare -= after.bytes - before.bytes
+                chosen[path] = after
+        return chosen
+
+    def bits_for(self, loss: float) -> float | None:
+        """The least budget, in tenths of a bit, whose choices lose at most `loss`."""
+        for tenths in range(math.ceil(10 * self.bits(self.choose(None))), 161):
+            if total_loss(self.choose(tenths / 10)) <= loss:
+                return tenths / 10
+        return None
+
+    def _steps(self) -> list[tuple[str, Choice, Choice]]:
+        """Every worthwhile move to a larger format, the best bargains first."""
+        steps = []
+        for path, (current, *larger) in self.choices.items():
+            while better := [choice for choice in larger if choice.loss < current.loss]:
+                best = max(better, key=lambda choice: _bargain(current, choice))
+                steps.append((path, current, best))
+                current, larger = best, larger[larger.index(best) + 1 :]
+        return sorted(steps, key=lambda step: -_bargain(*step[1:]))
+
+
+def total_loss(chosen: Mapping[str, Choice]) -> float:
+    return sum(choice.loss for choice in chosen.values())
+
+
+def _bargain(before: Choice, after: Choice) -> float:
+    return (before.loss - after.loss) / max(1, after.bytes - before.bytes)

@@ -1,0 +1,114 @@
+"""Compresses one tensor, a few million weights at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from convert_cli.compress import grids, palettes
+from convert_cli.compress.feedback import Feedback
+from convert_cli.compress.layout import Layout
+from convert_cli.compress.packed import Packed, stored_bytes
+from convert_cli.compress.usage import Usage
+from convert_cli.errors import ConversionError, InputError
+from convert_cli.source import deferred
+
+# Error feedback takes a step of Python per column of a piece, so its pieces are tall.
+_FEEDBACK_ELEMENTS = 1 << 23
+_PLAIN_ELEMENTS = 1 << 19
+
+Code = grids.Grid | palettes.Palettes
+
+
+@dataclass(frozen=True)
+class Trial:
+    # The Frobenius norm of the error over that of the weight, and the KL that it adds if that was measured.
+    error: float
+    loss: float | None
+    packed: Packed | None
+
+
+class Encoder:
+    def __init__(self, path: str, tensor: Tensor, usage: Usage | None, advance: Callable[[int], None]) -> None:
+        """`advance` hears how many weights each step has dealt with."""
+        self._path, self._tensor, self._usage, self._advance = path, tensor, usage, advance
+
+    def encode(self, layout: Layout, stem: Path | None, is_calibrated: bool = True) -> Trial:
+        """Spools to files that start with `stem`. Without one, it only measures."""
+        usage, feedback = self._usage, self._feedback if is_calibrated else None
+        whole = None if layout.has_blocks else self._for_whole_tensor(layout, feedback)
+        squared_error = squared_weight = loss = 0.0
+        with ExitStack() as stack:
+            paths = {name: Path(f"{stem}.{name}") for name in layout.operands} if stem else {}
+            files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
+            for index, rows in self._pieces(layout, _FEEDBACK_ELEMENTS if feedback else _PLAIN_ELEMENTS):
+                code = _for_rows(whole, index) if whole else self._fit(layout, index, rows, feedback)
+                aims = feedback and not code.is_exact and feedback.aim(rows, code.column_rounder(rows.shape[1]))
+                codes, values = code.nearest(aims if isinstance(aims, Tensor) else rows)
+                error = values.to(layout.dtype).float().sub_(rows)
+                squared_error += float(error.square().sum())
+                squared_weight += float(rows.square().sum())
+                loss += usage.loss(error, index) if usage else 0.0
+                shared = (whole.operands if index[0] == 0 else {}) if whole else code.operands
+                for name, array in {"codes": codes, **shared}.items():
+                    if name in files:
+                        files[name].write(stored_bytes(layout, name, array))
+                self._advance(rows.numel())
+        relative = math.sqrt(squared_error / squared_weight) if squared_weight else 0.0
+        return Trial(relative, loss if usage else None, Packed(layout, relative, paths) if stem else None)
+
+    @cached_property
+    def _feedback(self) -> Feedback | None:
+        return Feedback(self._usage.samples) if self._usage and self._usage.samples.any() else None
+
+    def _pieces(self, layout: Layout, elements: int) -> Iterator[tuple[Tensor, Tensor]]:
+        # A piece holds whole groups, and its codes fill whole bytes.
+        unit = math.lcm(layout.group, 4)
+        for index in torch.arange(deferred.row_count(self._tensor)).split(
+            max(1, elements // (unit * layout.shape[-1])) * unit
+        ):
+            yield index, self._rows(index, layout.dtype)
+
+    def _rows(self, index: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = deferred.rows(self._tensor, index).float()
+        peak = torch.stack(rows.aminmax()).abs().max()
+        if not peak.isfinite():
+            raise InputError(f"The weight {self._path} holds {peak.item()}.", "The checkpoint is damaged.")
+        if peak > torch.finfo(dtype).max:
+            raise ConversionError(
+                f"The weight {self._path} reaches {peak.item():g}, and fp16 ends at 65504.", "Use --precision fp32."
+            )
+        return rows
+
+    def _fit(self, layout: Layout, index: Tensor, rows: Tensor, feedback: Feedback | None) -> Code:
+        if layout.format == "int8":
+            return grids.symmetric(rows.abs().amax(1), layout.dtype)
+        importance = feedback.importance if feedback else torch.ones(rows.shape[1])
+        if layout.format == "int4":
+            return grids.search(rows, layout.block, importance, layout.dtype)
+        if feedback and self._usage:
+            # A row that the calibration text left idle still counts for something.
+            shares = self._usage.row_shares
+            importance = (shares[index, None] * len(shares) + 0.1) * importance
+        group = layout.group if layout.has_blocks else len(rows)
+        return palettes.fit(rows, group, layout.bits, importance, layout.dtype)
+
+    def _for_whole_tensor(self, layout: Layout, feedback: Feedback | None) -> Code:
+        if layout.is_palette:
+            step = math.ceil(self._tensor.numel() / _FEEDBACK_ELEMENTS)
+            index = torch.arange(0, deferred.row_count(self._tensor), step)
+            return self._fit(layout, index, self._rows(index, layout.dtype), feedback)
+        peaks = torch.cat([rows.abs().amax(1) for _, rows in self._pieces(layout, _PLAIN_ELEMENTS)])
+        return grids.symmetric(peaks.view(-1, layout.shape[-2]).amax(0), layout.dtype)
+
+
+def _for_rows(whole: Code, index: Tensor) -> Code:
+    if isinstance(whole, palettes.Palettes):
+        return whole
+    places = index % len(whole.scales)
+    return grids.Grid(whole.bits, whole.scales[places], whole.lowest[places])

@@ -1,0 +1,65 @@
+"""Lists a plan's weights, and the formats that each may take."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor
+from torch.fx import Node
+
+from convert_cli.compress.options import UNCOMPRESSED, Compression
+from convert_cli.errors import InputError
+from convert_cli.export import constants
+from convert_cli.export.pipeline import Plan
+
+# A format, and those to which a sensitive tensor can rise. Palettes and blocks suit different processors, so a
+# package of one kind gets none of the other.
+_LADDERS = {"int8": ("int8",), "int4": ("int4", "int8"), "lut6": ("lut6", "int8"), "lut4": ("lut4", "lut6", "int8")}
+# coremltools leaves smaller tensors alone too. In a shorter row, such as a convolution's, the scale eats the gain.
+_LEAST_ELEMENTS, _LEAST_WIDTH = 2048, 16
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    tensor: Tensor
+    # From the fewest bits to the most.
+    formats: tuple[str, ...]
+
+
+def path_of(weight: Node) -> str:
+    """The path within the model, by which the package's writer knows it."""
+    return str(weight.target).partition(".")[2]
+
+
+def weights_of(plan: Plan) -> dict[str, list[Tensor]]:
+    """A path has several tensors where the model uses one weight in several forms."""
+    found: dict[str, list[Tensor]] = {}
+    for node in dict.fromkeys(node for section in plan.sections for node in section.weights):
+        found.setdefault(path_of(node), []).append(constants.value(node))
+    return found
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    """Or a stack of them. The palettes of a tensor of rank 4 would pass Core ML's rank of 5."""
+    return tensor.dim() in (2, 3) and tensor.numel() >= _LEAST_ELEMENTS and tensor.shape[-1] >= _LEAST_WIDTH
+
+
+def entries(weights: dict[str, list[Tensor]], compression: Compression) -> list[Entry]:
+    matrices = {path: forms[0] for path, forms in weights.items() if len(forms) == 1 and is_matrix(forms[0])}
+    formats = dict.fromkeys(matrices, (*_LADDERS[compression.weights], UNCOMPRESSED))
+    for pattern, name in compression.tensor_formats:
+        matched = [path for path in (weights if name == UNCOMPRESSED else matrices) if _matches(path, pattern)]
+        if not matched:
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", _unsplit(path)) for path in matrices)
+            raise InputError(f"No weight that can be compressed matches {pattern!r}.", f"There are {', '.join(kinds)}.")
+        formats |= dict.fromkeys(matched, (name,))
+    return [Entry(path, tensor, formats[path]) for path, tensor in matrices.items()]
+
+
+def _unsplit(path: str) -> str:
+    return re.sub(r"\.from_\d+$", "", path)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return fnmatchcase(path, pattern) or fnmatchcase(_unsplit(path), pattern)

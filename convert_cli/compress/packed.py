@@ -1,0 +1,127 @@
+"""A compressed tensor on disk, and the `constexpr_` op that decodes it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from coremltools.converters.mil.backend.mil import helper
+from coremltools.converters.mil.mil import types
+from coremltools.optimize._utils import pack_elements_into_bits, restore_elements_from_packed_bits
+from coremltools.proto import MIL_pb2
+
+from convert_cli.compress.layout import Layout
+from convert_cli.errors import ConversionError
+from convert_cli.package import writer
+from convert_cli.package.blob_writer import BlobWriter
+
+_FLOATS = {MIL_pb2.FLOAT16: "fp16", MIL_pb2.FLOAT32: "fp32"}
+# coremltools keeps a shorter array in the program itself.
+_LEAST_IN_BLOB = 10
+_PIECE_BYTES = 1 << 22
+
+
+def stored_bytes(layout: Layout, operand: str, array: torch.Tensor) -> bytes:
+    bits = layout.operands[operand][0]
+    if bits is None:
+        return array.to(layout.dtype).numpy().tobytes()
+    return (array.numpy() if bits == 8 else pack_elements_into_bits(array.numpy(), bits)).tobytes()
+
+
+@dataclass(frozen=True)
+class Packed:
+    layout: Layout
+    # The Frobenius norm of the error over that of the weight.
+    error: float
+    files: Mapping[str, Path]
+    _offsets: WeakKeyDictionary[BlobWriter, dict[tuple[str, str], int]] = field(
+        default_factory=WeakKeyDictionary, repr=False, compare=False
+    )
+
+    @property
+    def format(self) -> str:
+        return self.layout.format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def bytes(self) -> int:
+        return self.layout.bytes
+
+    def emit(self, op: Any, blobs: BlobWriter, ios: int) -> None:
+        """Turns `op`, a `const` whose result has this shape, into the op that decodes this tensor."""
+        result = op.outputs[0].type.tensorType
+        shape = tuple(dimension.constant.size for dimension in result.dimensions)
+        if shape != self.shape or (ios >= 18) != self.layout.has_blocks:
+            raise ConversionError(
+                f"{op.outputs[0].name} has shape {list(shape)} for iOS {ios}, "
+                f"and was compressed as {list(self.shape)} for iOS {self.layout.ios}."
+            )
+        op.type, values = self._call(blobs, _FLOATS[result.dataType])
+        op.attributes.pop("val", None)
+        for name, value in values.items():
+            # The ops of iOS 16 take attributes, and those of iOS 18 take inputs.
+            (op.inputs[name].arguments.add().value if self.layout.has_blocks else op.attributes[name]).CopyFrom(value)
+
+    def array(self, operand: str) -> np.ndarray:
+        """One of the layout's operands, unpacked."""
+        bits, shape = self.layout.operands[operand]
+        if bits is None:
+            return np.fromfile(self.files[operand], f"<f{self.layout.dtype.itemsize}").reshape(shape)
+        if bits == 8:
+            return np.fromfile(self.files[operand], np.int8).reshape(shape)
+        packed, is_signed = np.fromfile(self.files[operand], np.uint8), not self.layout.is_palette
+        return restore_elements_from_packed_bits(packed, bits, math.prod(shape), is_signed).reshape(shape)
+
+    def _call(self, blobs: BlobWriter, floats: str) -> tuple[str, dict[str, Any]]:
+        layout = self.layout
+
+        def value(operand: str, dtype: str) -> Any:
+            return self._value(blobs, operand, dtype, layout.operands[operand][1])
+
+        if layout.is_palette and layout.has_blocks:
+            indices = value("codes", f"uint{layout.bits}")
+            return "constexpr_lut_to_dense", {"indices": indices, "lut": value("palettes", floats)}
+        if layout.is_palette:
+            return "constexpr_lut_to_dense", {
+                "indices": self._value(blobs, "codes", "uint8", (self.files["codes"].stat().st_size,)),
+                "lut": value("palettes", floats),
+                "shape": helper.create_tensor_value(np.array(self.shape, np.uint32)),
+            }
+        data, scale = value("codes", layout.format), value("scales", floats)
+        if layout.has_blocks:
+            offset = {"offset": value("offsets", layout.format)} if "offsets" in self.files else {}
+            return "constexpr_blockwise_shift_scale", {"data": data, "scale": scale, **offset}
+        return "constexpr_affine_dequantize", {
+            "quantized_data": data,
+            "zero_point": helper.create_scalar_value(np.int8(0)),
+            "scale": scale,
+            "axis": helper.create_scalar_value(np.int32(len(self.shape) - 2)),
+        }
+
+    def _value(self, blobs: BlobWriter, operand: str, dtype: str, shape: tuple[int, ...]) -> Any:
+        builtin = types.string_to_builtin(dtype)
+        if math.prod(shape) < _LEAST_IN_BLOB:
+            return helper.create_tensor_value(self.array(operand).astype(types.nptype_from_builtin(builtin)))
+        offsets = self._offsets.setdefault(blobs, {})
+        if (operand, dtype) not in offsets:
+            spare_bits = -math.prod(shape) * builtin.get_bitwidth() % 8
+            offsets[operand, dtype] = blobs.write(dtype, self._pieces(operand, builtin), spare_bits)
+        value, kind = MIL_pb2.Value(), helper.create_valuetype_tensor(shape, helper.types_to_proto_primitive(builtin))
+        writer.point_at_blob(value, kind, offsets[operand, dtype])
+        return value
+
+    def _pieces(self, operand: str, builtin: Any) -> Iterator[np.ndarray]:
+        with self.files[operand].open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                if types.is_float(builtin):
+                    floats = np.frombuffer(piece, f"<f{self.layout.dtype.itemsize}")
+                    yield floats.astype(types.nptype_from_builtin(builtin))
+                else:
+                    yield np.frombuffer(piece, np.uint8)
