@@ -1,12 +1,14 @@
 """Turns MODEL and the options given with it into one request. Options override a preset."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from convert_cli.compress.options import NO_CALIBRATION, Compression, calibration_text, check_target
 from convert_cli.errors import InputError
 from convert_cli.settings import GateOptions, Settings, names, suggestion
 from convert_cli.textfile import read_text
@@ -15,8 +17,9 @@ COMMANDS = ("verify", "compare", "generate", "inspect", "presets")
 
 _FOLDER = Path(__file__).with_name("configs")
 _MOST_BYTES = 1 << 20
-_TEXT_KEYS = ("model", "description", "revision", "prompts")
-_KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *names(Settings), *names(GateOptions)]))
+_TEXT_KEYS = ("model", "description", "revision", "prompts", "calibration")
+_TUNING = ("calibration", "bits", "tensor_formats")
+_KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *names(Settings), *_TUNING, *names(GateOptions)]))
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Request:
     revision: str | None
     settings: Settings
     gate: GateOptions
+    # The rest of a `Compression`, whose format is the settings' or a variant's.
+    tuning: dict[str, Any]
+
+    def compression(self, settings: Settings) -> Compression:
+        """Refuses what cannot work, so call it early too."""
+        chosen = Compression(str(settings.weights), **self.tuning)
+        check_target(chosen, settings.ios)
+        calibration_text(chosen)
+        return chosen
 
 
 def shipped() -> dict[str, Path]:
@@ -51,22 +63,27 @@ def read(path: Path) -> dict[str, Any]:
     folder = path.parent / Path(entries["model"]).expanduser()
     if folder.is_dir() or _is_path(entries["model"]):
         entries["model"] = str(folder.absolute())
-    if "prompts" in entries:
-        entries["prompts"] = str(path.parent / Path(entries["prompts"]).expanduser())
+    for name in ("prompts", "calibration"):
+        if entries.get(name, NO_CALIBRATION) != NO_CALIBRATION:
+            entries[name] = str(path.parent / Path(entries[name]).expanduser())
     return entries
 
 
 def resolve(model: str | Path, options: dict[str, Any]) -> Request:
     """An option that is None was not given."""
     refuse_unknown(options, _KEYS)
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: os.fspath(x) if isinstance(x, Path) else x for name, x in options.items() if x is not None}
     entries = _entries(str(model), is_path=isinstance(model, Path))
     if given.keys() & {"context", "length"}:
         entries |= {"context": None, "length": None}
     entries |= given
     if _is_path(entries["model"]) and not Path(entries["model"]).is_dir():
         raise InputError(f"The folder {entries['model']} does not exist.")
-    return Request(entries["model"], entries.get("revision"), pick(Settings, entries), pick(GateOptions, entries))
+    tuning = {name: entries[name] for name in _TUNING if name in entries}
+    if isinstance(tuning.get("tensor_formats"), dict):
+        tuning["tensor_formats"] = tuple(tuning["tensor_formats"].items())
+    settings, gate = pick(Settings, entries), pick(GateOptions, entries)
+    return Request(entries["model"], entries.get("revision"), settings, gate, tuning)
 
 
 def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ TARGETS = {
 }  # fmt: skip
 _SPECIFICATIONS = {16: 7, 17: 8, 18: 9, 26: 10}
 PRECISIONS = ("fp16", "fp32")
+WEIGHT_FORMATS = ("int8", "int4", "lut6", "lut4")
 RUNTIMES = ("auto", "simulator", "coreml")
 COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
 
@@ -66,6 +67,8 @@ class Settings:
     # At most one of these is set: the first makes a stateful package, the second a fixed-length one.
     context: int | None = None
     length: int | None = None
+    # One of WEIGHT_FORMATS.
+    weights: str | None = None
     last_logits: bool = False
     static: bool = False
     # In bytes. It makes the output a folder of packages.
@@ -74,6 +77,8 @@ class Settings:
     def __post_init__(self) -> None:
         _choose(self, "target", TARGETS)
         _choose(self, "precision", PRECISIONS)
+        if self.weights is not None:
+            _choose(self, "weights", WEIGHT_FORMATS)
         _bound(self, "context", int, _SMALLEST_CONTEXT)
         _bound(self, "length", int, 1)
         object.__setattr__(self, "max_size", _bytes(self.max_size))
@@ -122,7 +127,7 @@ class Settings:
 
     @property
     def variant(self) -> str:
-        return self.precision
+        return self.precision if self.weights is None else self.weights + "+fp32" * (self.precision == "fp32")
 
     def __str__(self) -> str:
         kind = "static" if self.static else "stateful"
@@ -130,9 +135,11 @@ class Settings:
         return f"{self.variant}, {form}{', last logits' * self.last_logits}, {self.target}"
 
     def as_variant(self, name: str) -> "Settings":
+        if name in WEIGHT_FORMATS:
+            return replace(self, precision="fp16", weights=name)
         if name not in PRECISIONS:
-            raise InputError(f"There is no variant {name!r}.", suggestion(name, PRECISIONS))
-        return replace(self, precision=name)
+            raise InputError(f"There is no variant {name!r}.", suggestion(name, PRECISIONS + WEIGHT_FORMATS))
+        return replace(self, precision=name, weights=None)
 
 
 @dataclass(frozen=True)

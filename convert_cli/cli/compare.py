@@ -3,13 +3,16 @@ from typing import Any
 import click
 
 from convert_cli.cli import console, options
-from convert_cli.jobs.compare import DEFAULT_VARIANTS, compare
+from convert_cli.jobs.compare import compare
 
 
 @click.command()
 @options.model
-@click.option("--variants", default=DEFAULT_VARIANTS, metavar="LIST", show_default=True, help="The variants to build.")
+@click.option(
+    "--variants", metavar="LIST", help="Any of fp32, fp16, int8, int4, lut6 and lut4. The default is fp32,fp16."
+)
 @options.form
+@options.compression
 @options.gate
 @options.trust
 @options.verbose

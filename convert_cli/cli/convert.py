@@ -25,6 +25,8 @@ Exit status: 0 passed, 1 the gate failed, 2 bad usage or input, 3 could not conv
 @click.option("--output", "-o", type=click.Path(readable=False), help="The default is ./NAME.mlpackage.")
 @options.form
 @options.choice("--precision", settings.PRECISIONS, "fp16 (the default) or fp32.")
+@options.choice("--weights", settings.WEIGHT_FORMATS, "Compress the weights: int8, int4, lut6 or lut4.")
+@options.compression
 @click.option("--no-verify", is_flag=True, help="Skip the gate.")
 @options.gate
 @options.trust

@@ -42,7 +42,37 @@ form = _all(
         "--context", type=int, metavar="N", help="Tokens that the stateful package holds. The default is 2048."
     ),
     click.option("--length", type=int, metavar="N", help="Make a fixed-length package of N tokens, with no state."),
+    click.option("--last-logits", is_flag=True, default=None, help="Return only the last position's logits."),
+    click.option(
+        "--static",
+        is_flag=True,
+        default=None,
+        help="Make prefill and decode functions with no flexible shape, for the Neural Engine.",
+    ),
+    click.option("--max-size", metavar="SIZE", help="Write a folder of packages no larger than this, such as 1GB."),
     revision,
+)
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Any:
+    if any("=" not in entry for entry in given):
+        raise click.BadParameter("write it as PATTERN=FORMAT, such as '*embed*=int8'.")
+    return tuple(tuple(entry.rsplit("=", 1)) for entry in given) or None
+
+
+compression = _all(
+    click.option(
+        "--calibration", metavar="FILE", help="Text to calibrate on, or none. By default the model writes it."
+    ),
+    click.option("--bits", type=float, metavar="X", help="The budget for compression, in average bits per weight."),
+    click.option(
+        "--tensor-format",
+        "tensor_formats",
+        metavar="GLOB=FORMAT",
+        multiple=True,
+        callback=_pairs,
+        help="Set the format of the weights that match. Repeatable.",
+    ),
 )
 
 runtime = _all(

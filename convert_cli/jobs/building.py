@@ -3,16 +3,22 @@
 import dataclasses
 import errno
 import os
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import Graph
 
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export import pipeline as exporting
 from convert_cli.lower import pipeline as lowering
 from convert_cli.package import layout, writer
+from convert_cli.package.bundle import Bundle
 from convert_cli.package.metadata import Metadata
-from convert_cli.package.reader import Package
-from convert_cli.parity import gate, probes, reference
+from convert_cli.package.stitch import Lowered
+from convert_cli.parity import gate, probes, reference, twin
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.presets import Request
@@ -24,8 +30,24 @@ from convert_cli.source import configuration, tokenizer
 from convert_cli.source.location import Location
 from convert_cli.source.model import Source
 
+if TYPE_CHECKING:
+    from convert_cli.compress.pipeline import Compressed
+
 # Other text may drive the residual stream this much higher than the probes do.
 _HEADROOM = 1.5
+
+
+@dataclass(frozen=True)
+class Built:
+    bundle: Bundle
+    compressed: "Compressed | None"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not self.compressed:
+            return ()
+        name, bits = self.bundle.metadata.settings.variant, self.compressed.bits_per_weight
+        return f"{name} averages {bits:.2f} bits per weight.", *self.compressed.notes
 
 
 class Build:
@@ -33,42 +55,86 @@ class Build:
         self, request: Request, prompts: Sequence[Prompt] | None, trust_remote_code: bool, progress: Progress
     ) -> None:
         """`prompts` is None where nothing will be verified."""
-        self._options, self._progress = request.gate, progress
+        self._request, self._progress = request, progress
         if prompts is not None:
             selection.choose_runtime(request.gate.runtime, request.settings.ios)
         self.source = Source.open(request.model, request.revision, trust_remote_code, progress)
         self.settings = _fitted(request.settings, self.source)
         probed = None if prompts is None else probes.build(self.source, self.settings, prompts)
-        model = self.source.load(**exporting.IMPLEMENTATIONS)
-        progress("Exporting with torch.export")
-        graph = exporting.export(model, self.settings)
-        lowering.check_supported(graph)
+        self._graphs: dict[Any, Graph] = {}
+        self._plans: dict[Any, exporting.Plan] = {}
+        # The export comes first, because it is quick and may refuse the model.
+        for function in exporting.functions(self.settings):
+            self._graphs[_form(self.settings, function)] = self._export(self.settings, function)
         self._reference = reference.run(self.source, probed, progress) if probed else None
-        peak = max(self._reference.peaks.values(), default=0.0) if self._reference else 0.0
-        self._plan = exporting.plan(graph, peak * _HEADROOM)
 
-    def write(self, path: Path, settings: Settings, home: Path) -> Package:
+    def write(self, path: Path, settings: Settings, home: Path) -> Built:
         """`home` is the folder in which the package will end up."""
-        templates = lowering.lower_plan(self._plan, settings, self._progress)
         source, location = self.source, self.source.location
-        folder = _path_from(home, location)
-        metadata = Metadata(location.name, location.revision, folder, source.fingerprint, settings, source.stop_ids)
+        plans = {function: self._plan(settings, function) for function in exporting.functions(settings)}
+        functions = {
+            name: Lowered(plan, lowering.lower_plan(plan, settings, self._progress)) for name, plan in plans.items()
+        }
         try:
-            writer.write(path, self._plan, templates, metadata, self._progress)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                compressed = self._compress(settings, Path(scratch))
+                packed = compressed.tensors if compressed else {}
+                metadata = Metadata(
+                    model=location.name,
+                    revision=location.revision,
+                    folder=_path_from(home, location),
+                    fingerprint=source.fingerprint,
+                    settings=settings,
+                    stop_ids=source.stop_ids,
+                    weight_errors={name: weight.error for name, weight in packed.items()},
+                )
+                writer.write(path, functions, packed, metadata, self._progress)
             tokenizer.save(source.tokenizer, source.config, location.folder, layout.tokenizer_of(path))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise InputError(f"The package cannot be written: {error.strerror}.", "Make room on its disk.") from error
         self._progress("Linting")
-        package = Package.open(path)
-        if faults := [finding.message for finding in lint(package) if finding.severity == "error"]:
+        bundle = Bundle.open(path)
+        if faults := [finding.message for finding in lint(bundle.whole) if finding.severity == "error"]:
             raise ConversionError(f"Core ML would refuse the package: {faults[0]}")
-        return package
+        return Built(bundle, compressed)
 
-    def check(self, package: Package) -> Report:
+    def check(self, built: Built) -> Report:
         assert self._reference is not None
-        return gate.check(package, self._reference, self._options, self._progress)
+        results = twin.added(self._reference, self.source, built.bundle, self._progress)
+        budget_for = built.compressed.budget_for if built.compressed else None
+        return gate.check(built.bundle, results, self._request.gate, self._progress, budget_for)
+
+    def _export(self, settings: Settings, function: str) -> Graph:
+        model = self.source.load(**exporting.IMPLEMENTATIONS)
+        self._progress("Exporting with torch.export")
+        graph = exporting.export(model, settings, function)
+        lowering.check_supported(graph)
+        return graph
+
+    def _plan(self, settings: Settings, function: str | None = None) -> exporting.Plan:
+        function = function or exporting.functions(settings)[0]
+        form = _form(settings, function)
+        if form not in self._plans:
+            graph = self._graphs.pop(form, None) or self._export(settings, function)
+            peak = max(self._reference.peaks.values(), default=0.0) if self._reference else 0.0
+            # A section then fills at most a quarter of a package in fp16, which leaves little room unused.
+            most_weights = self.settings.max_size and self.settings.max_size // 8
+            self._plans[form] = exporting.plan(graph, peak * _HEADROOM, most_weights)
+        return self._plans[form]
+
+    def _compress(self, settings: Settings, scratch: Path) -> "Compressed | None":
+        if not settings.weights:
+            return None
+        from convert_cli.compress.pipeline import compress
+
+        return compress(self.source, self._plan, self._request.compression(settings), settings, scratch, self._progress)
+
+
+def _form(settings: Settings, function: str) -> Any:
+    """What an export depends on."""
+    return function, settings.context, settings.length, settings.last_logits
 
 
 def _fitted(settings: Settings, source: Source) -> Settings:

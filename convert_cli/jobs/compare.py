@@ -13,14 +13,15 @@ from convert_cli.package import layout
 from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
 from convert_cli.progress import Progress, silent
+from convert_cli.settings import WEIGHT_FORMATS
 
-DEFAULT_VARIANTS = "fp32,fp16"
+_ON_FORMATS = "Apple recommends int4 in blocks for the GPU, and palettes (lut4, lut6) for the Neural Engine."
 
 
 def compare(
     model: str | Path,
     *,
-    variants: str | Iterable[str] = DEFAULT_VARIANTS,
+    variants: str | Iterable[str] | None = None,
     reports: outputs.Paths = (),
     trust_remote_code: bool = False,
     verbose: bool = False,
@@ -29,12 +30,15 @@ def compare(
 ) -> Report:
     """Builds and checks each variant in a temporary folder. `options` are those of `convert`."""
     request = presets.resolve(model, options)
+    if variants is None:
+        variants = ["fp32"] * (not request.settings.static) + ["fp16", request.settings.weights or ""]
     listed = variants.split(",") if isinstance(variants, str) else variants
     names = list(dict.fromkeys(name.strip().lower() for name in listed if name.strip()))
     if not names:
-        raise InputError("--variants names nothing.", f"Give a list such as {DEFAULT_VARIANTS}.")
+        raise InputError("--variants names nothing.", "Give a list such as fp32,fp16,int8.")
     for name in names:
-        request.settings.as_variant(name)
+        if (variant := request.settings.as_variant(name)).weights:
+            request.compression(variant)
     report_paths = outputs.report_paths(reports, request.gate.prompts)
     given = prompts.read(request.gate.prompts)
 
@@ -43,15 +47,17 @@ def compare(
         from convert_cli.jobs.building import Build
 
         build = Build(request, given, trust_remote_code, progress)
-        checked = []
+        checked, notes = [], [_ON_FORMATS] * any(name in WEIGHT_FORMATS for name in names)
         for name in names:
             with tempfile.TemporaryDirectory(prefix="coreml-convert-") as folder:
-                package = build.write(Path(folder, name + layout.SUFFIX), build.settings.as_variant(name), Path(folder))
-                checked.append(build.check(package))
+                built = build.write(Path(folder, name + layout.SUFFIX), build.settings.as_variant(name), Path(folder))
+                checked.append(build.check(built))
+                notes += built.notes
     report = dataclasses.replace(
         checked[0],
         verdict="pass" if all(one.verdict == "pass" for one in checked) else "fail",
         variants=tuple(one.variants[0] for one in checked),
+        notes=tuple(notes),
     )
     outputs.write_reports(report, report_paths)
     return report

@@ -47,24 +47,29 @@ def convert(
     if not verify and (report_paths or options.get("prompts")):
         raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
     given = prompts.read(request.gate.prompts) if verify else None
-    path = Path(output or Path(request.model).resolve().name + layout.SUFFIX)
+    if request.settings.weights:
+        request.compression(request.settings)
+    elif request.tuning:
+        raise InputError("--calibration, --bits and --tensor-format belong to compression.", "Give --weights too.")
+    is_split = bool(request.settings.max_size)
+    path = Path(output or Path(request.model).resolve().name + (layout.SPLIT_SUFFIX if is_split else layout.SUFFIX))
 
-    with destination.staged(path) as staging:
+    with destination.staged(path, is_split) as staging:
         progress("Loading PyTorch and coremltools")
         with noise.libraries(verbose):
             from convert_cli.jobs.building import Build
 
             build = Build(request, given, trust_remote_code, progress)
-            package = build.write(staging.package, build.settings, staging.destination.parent)
-            report = build.check(package) if verify else None
+            built = build.write(staging.package, build.settings, staging.destination.parent)
+            report = build.check(built) if verify else None
         progress("Saving")
         path = staging.publish(passed=report is None or report.verdict == "pass")
     if report:
         report = dataclasses.replace(report, variants=(dataclasses.replace(report.variants[0], package=path.name),))
         outputs.write_reports(report, report_paths)
-    notes = []
+    notes = list(built.notes)
     if build.settings.length and not request.settings.length:
         notes.append(
             f"{build.settings.target} has no states, which need ios18 or macos15: this package is fixed-length."
         )
-    return Conversion(path, package.bytes, build.settings, report, tuple(notes))
+    return Conversion(path, built.bundle.bytes, build.settings, report, tuple(notes))

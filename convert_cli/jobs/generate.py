@@ -8,10 +8,9 @@ import numpy as np
 
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.package import layout
-from convert_cli.package.metadata import Metadata
-from convert_cli.package.reader import Package
+from convert_cli.package.bundle import Bundle
 from convert_cli.runtime import callers
-from convert_cli.runtime.interface import Session
+from convert_cli.runtime.interface import Call, Session
 from convert_cli.runtime.selection import open_runtime
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.source import tokenizer as tokenizers
@@ -32,8 +31,8 @@ def generate(
     trust_remote_code: bool = False,
 ) -> Ending:
     """Passes the continuation to `emit` as it comes, and returns why it ended."""
-    package = Package.open(path)
-    metadata, folder = Metadata.of(package), layout.tokenizer_of(path.resolve())
+    bundle = Bundle.open(path)
+    metadata, folder = bundle.metadata, layout.tokenizer_of(path.resolve())
     if not folder.is_dir():
         raise InputError(f"{folder.name} is not beside {path}.", "Keep the two together, under one name.")
     tokenizer = tokenizers.load(folder, folder.name, trust_remote_code)
@@ -42,7 +41,7 @@ def generate(
     if len(ids) > room:
         raise InputError(f"The prompt has {len(ids)} tokens, and the package holds {room}.", "Shorten it.")
 
-    session = open_runtime(package, options.runtime, options.compute_units).start()
+    session = open_runtime(bundle.whole, options.runtime, options.compute_units).start()
     text, random, made = _Text(tokenizer, ids), np.random.default_rng(seed), 0
     ending: Ending = "context"
     for logits in _predictions(session, metadata.settings, ids):
@@ -64,16 +63,18 @@ def generate(
 
 def _predictions(session: Session, settings: Settings, ids: list[int]) -> Iterator[np.ndarray]:
     """The logits after the last of `ids`, to which the caller adds a token each time."""
-    fed = 0
+    fed, most = 0, settings.static_counts["prefill"] if settings.static else callers.CHUNK
     while len(ids) <= settings.tokens:
+        new = ids if settings.length else ids[fed : fed + most]
+        last = 0 if settings.last_logits else len(new) - 1
         if settings.length:
             padding = [0] * (settings.length - len(ids))
-            yield session.predict(callers.fixed(ids + padding, [1] * len(ids) + padding))["logits"][0, len(ids) - 1]
-            continue
-        new = ids[fed : fed + callers.CHUNK]
-        logits = session.predict(callers.stateful("swift", new, fed))["logits"]
-        if (fed := fed + len(new)) == len(ids):
-            yield logits[0, -1]
+            call, fed = Call(callers.fixed(ids + padding, [1] * len(ids) + padding), [last]), len(ids)
+        else:
+            call, fed = callers.cached(settings, "swift", new, fed, [last]), fed + len(new)
+        logits = session.predict(call.feed, call.function)["logits"]
+        if fed == len(ids):
+            yield logits[0, last]
 
 
 class _Text:

@@ -1,5 +1,6 @@
 """`convert verify PACKAGE`."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,26 +45,32 @@ def verify(
 
     progress("Loading PyTorch and coremltools")
     with noise.libraries(verbose):
-        from convert_cli.package.metadata import Metadata
-        from convert_cli.package.reader import Package
-        from convert_cli.parity import gate, probes, saved
+        from convert_cli.package.bundle import Bundle
+        from convert_cli.parity import gate, probes, saved, twin
         from convert_cli.parity import reference as live
         from convert_cli.runtime import selection
         from convert_cli.source.model import Source
 
-        opened = Package.open(path)
-        metadata = Metadata.of(opened)
-        selection.choose_runtime(gate_options.runtime, opened.ios)
+        opened = Bundle.open(path)
+        metadata = opened.metadata
+        selection.choose_runtime(gate_options.runtime, metadata.settings.ios)
         if reference:
             results = saved.load(Path(reference), metadata.settings)
             _match(path, metadata, results.fingerprint, str(reference))
+            if not metadata.weight_errors:
+                results = dataclasses.replace(results, twin=None)
+            elif not results.twin or results.twin.fingerprint != twin.digest(opened):
+                raise InputError(
+                    f"{reference} was not saved for the compressed weights that {path} holds.",
+                    "Verify this package once with the model and --save-reference.",
+                )
         else:
             name, revision = (request.model, request.revision) if request else (_origin(path, metadata), revision)
             revision = revision or (metadata.revision if name == metadata.model else None)
             source = Source.open(name, revision, trust_remote_code, progress)
             probed = probes.build(source, metadata.settings, given)
             _match(path, metadata, source.fingerprint, str(source.location))
-            results = live.run(source, probed, progress)
+            results = twin.added(live.run(source, probed, progress), source, opened, progress)
         if save_reference:
             outputs.write(Path(save_reference), saved.serialise(results, metadata.settings))
         report = gate.check(opened, results, gate_options, progress)

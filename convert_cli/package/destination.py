@@ -15,7 +15,7 @@ from pathlib import Path
 from convert_cli.errors import InputError
 from convert_cli.package import layout
 
-# In a tokenizer's folder: the names of the files that we wrote there.
+# In each folder of ours that is not a package: the names of the files that we wrote there.
 _INVENTORY = ".coreml-convert.json"
 _OUR_METADATA = b"coreml-convert.format"
 _PREVIOUS = "previous"
@@ -35,15 +35,17 @@ class Staging:
     def publish(self, passed: bool) -> Path:
         """Returns where the package went."""
         target = self.destination if passed else layout.failed(self.destination)
-        tokenizer = layout.tokenizer_of(self.package)
-        (tokenizer / _INVENTORY).write_text(json.dumps(sorted(map(str, _files(tokenizer)))))
-        _refuse_strangers(target)
+        is_split = layout.is_split(self.package)
+        listed = self.package if is_split else layout.tokenizer_of(self.package)
+        (listed / _INVENTORY).write_text(json.dumps(sorted(map(str, _files(listed)))))
+        _refuse_strangers(target, is_split)
         for file in _files(self.folder):
             with (self.folder / file).open("rb") as written:
                 os.fsync(written.fileno())
         held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
-            self._replace(tokenizer, layout.tokenizer_of(target))
+            if not is_split:
+                self._replace(listed, layout.tokenizer_beside(target))
             self._replace(self.package, target)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, held)
@@ -67,15 +69,17 @@ class Staging:
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Staging]:
-    if destination.suffix != layout.SUFFIX:
+def staged(destination: Path, is_split: bool = False) -> Iterator[Staging]:
+    if destination.name in ("", ".."):
+        raise InputError(f"{destination} cannot be replaced.", "Give -o the name of a new folder.")
+    if destination.suffix != layout.SUFFIX and not is_split:
         raise InputError(f"{destination} does not end in {layout.SUFFIX}, as Core ML requires.", "Give -o such a name.")
     if destination.is_symlink():
         destination = destination.resolve()
     staging = Staging(destination.with_name(f".{destination.name}.partial"), destination)
     try:
         for target in (destination, layout.failed(destination)):
-            _refuse_strangers(target)
+            _refuse_strangers(target, is_split)
         staging.folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(staging.folder, os.O_RDONLY | os.O_NOFOLLOW)
     except OSError as error:
@@ -104,9 +108,9 @@ def _files(folder: Path) -> set[Path]:
     return {path.relative_to(folder) for path in found}
 
 
-def _refuse_strangers(package: Path) -> None:
-    tokenizer = layout.tokenizer_of(package)
-    for folder, ours in ((package, _package_files(package)), (tokenizer, _tokenizer_files(tokenizer))):
+def _refuse_strangers(target: Path, is_split: bool) -> None:
+    for folder in [target] if is_split else [target, layout.tokenizer_beside(target)]:
+        ours = _package_files(folder) or _listed_files(folder)
         if folder.exists() and (not folder.is_dir() or (not ours and any(folder.iterdir()))):
             raise InputError(
                 f"{folder} exists, and coreml-convert did not make it.", "Move it, or give -o another path."
@@ -121,9 +125,9 @@ def _package_files(package: Path) -> set[Path]:
     return {layout.MANIFEST, layout.MODEL, layout.WEIGHTS} if is_ours else set()
 
 
-def _tokenizer_files(tokenizer: Path) -> set[Path]:
+def _listed_files(folder: Path) -> set[Path]:
     try:
-        return {Path(_INVENTORY), *map(Path, json.loads((tokenizer / _INVENTORY).read_bytes()))}
+        return {Path(_INVENTORY), *map(Path, json.loads((folder / _INVENTORY).read_bytes()))}
     except (OSError, ValueError, TypeError):
         return set()
 

@@ -1,4 +1,4 @@
-"""Where things are, in a package and beside it."""
+"""Where things are: in a package and beside it, or in a folder of packages."""
 
 from pathlib import Path
 
@@ -8,11 +8,29 @@ MANIFEST = Path("Manifest.json")
 MODEL = Path("Data", AUTHOR, "model.mlmodel")
 WEIGHTS = Path("Data", AUTHOR, "weights", "weight.bin")
 
+SPLIT_SUFFIX = ".mlpackages"
+SPLIT_MANIFEST = "manifest.json"
+SPLIT_TOKENIZER = "tokenizer"
 
-def tokenizer_of(package: Path) -> Path:
+
+def is_split(path: Path) -> bool:
+    # On a Mac's disk the two manifests have one name, so the data folder tells them apart.
+    return (path / SPLIT_MANIFEST).is_file() and not (path / "Data").exists()
+
+
+def part(folder: Path, number: int) -> Path:
+    return folder / f"part-{number + 1:02}{SUFFIX}"
+
+
+def tokenizer_of(path: Path) -> Path:
+    return path / SPLIT_TOKENIZER if is_split(path) else tokenizer_beside(path)
+
+
+def tokenizer_beside(package: Path) -> Path:
     return package.with_name(package.name.removesuffix(SUFFIX) + ".tokenizer")
 
 
-def failed(package: Path) -> Path:
-    """Where a package goes that fails the gate."""
-    return package.with_name(f"{package.name.removesuffix(SUFFIX)}.failed{SUFFIX}")
+def failed(path: Path) -> Path:
+    """Where a result goes that fails the gate."""
+    suffix = path.suffix if path.suffix in (SUFFIX, SPLIT_SUFFIX) else ""
+    return path.with_name(f"{path.name.removesuffix(suffix)}.failed{suffix}")

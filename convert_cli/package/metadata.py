@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from convert_cli import __version__
 from convert_cli.errors import InputError
@@ -25,8 +26,10 @@ class Metadata:
     fingerprint: str
     settings: Settings
     stop_ids: tuple[int, ...]
-    # Each layer's module, and the value of the program that holds its result times `stream_scale`.
-    layers: tuple[tuple[str, str | None], ...] = ()
+    # By each layer's module, in order: the value in each function that holds its result times `stream_scale`.
+    layers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By each compressed weight's path: how far it is from the checkpoint's, relative to that one's size.
+    weight_errors: Mapping[str, float] = field(default_factory=dict)
     stream_scale: float = 1.0
     version: str = __version__
 
@@ -41,6 +44,7 @@ class Metadata:
             "context": str(self.settings.tokens),
             "stop_ids": ",".join(map(str, self.stop_ids)),
             "layers": json.dumps(self.layers),
+            "weight_errors": json.dumps(self.weight_errors),
             "stream_scale": repr(self.stream_scale),
         }
         return {_NAME_KEY: self.model} | {_PREFIX + key: value for key, value in own.items() if value is not None}
@@ -61,9 +65,10 @@ class Metadata:
                 fingerprint=own["fingerprint"],
                 settings=Settings(**json.loads(own["settings"])),
                 stop_ids=tuple(int(token) for token in own["stop_ids"].split(",") if token),
-                layers=tuple((module, value) for module, value in json.loads(own["layers"])),
+                layers={module: tuple(values) for module, values in json.loads(own["layers"]).items()},
+                weight_errors=dict(json.loads(own["weight_errors"])),
                 stream_scale=float(own["stream_scale"]),
                 version=own["version"],
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"The metadata of {package.path} is damaged ({error}).", "Convert it again.") from error

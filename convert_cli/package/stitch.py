@@ -1,8 +1,10 @@
-"""Joins the sections' templates into one function, whose weights are still to be written."""
+"""Joins the sections' templates into a function whose weights are still to be written, or into one per package."""
 
 import hashlib
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,39 +14,83 @@ from torch.fx import Node
 
 from convert_cli.export import constants
 from convert_cli.export.pipeline import Plan
-from convert_cli.export.sections import Section, state_name
+from convert_cli.export.sections import state_name
 from convert_cli.lower.pipeline import input_edges
-from convert_cli.lower.template import Template, opset
+from convert_cli.lower.template import Template
 from convert_cli.package import names
-from convert_cli.settings import Settings
+from convert_cli.package.pruning import prune
 
 LOGITS = "logits"
 _INPUT_TYPES = {"int32": MIL_pb2.INT32, "fp16": MIL_pb2.FLOAT16}
+_STORED = {MIL_pb2.FLOAT16: torch.float16, MIL_pb2.FLOAT32: torch.float32, MIL_pb2.INT32: torch.int32}
 
 
 @dataclass(frozen=True)
 class Weight:
+    # Empty for a constant that is not one of the model's weights.
     path: str
     tensor: torch.Tensor
-    # The `const` op that will point at it. Its result's type says how it is stored.
-    op: Any
+    stored_as: torch.dtype
+
+    @cached_property
+    def key(self) -> Any:
+        """The same for the same values, also across exports of one model."""
+        return self.stored_as, _content(self.tensor)
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        source = getattr(value, "recipe", None)
+        held = (
+            hashlib.sha256(value.detach().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+            if source is None
+            else _content(source)
+        )
+        return tuple(value.shape), value.dtype, held
+    if hasattr(value, "__dataclass_fields__"):
+        return _content(vars(value))
+    if isinstance(value, dict):
+        return _content(list(value.items()))
+    return tuple(map(_content, value)) if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One function: its plan, and a template for each section."""
+
+    plan: Plan
+    templates: Sequence[Template]
+
+    @cached_property
+    def weights(self) -> list[dict[str, Weight]]:
+        """For each section, by the name in its template."""
+        return [dict(self._weights(number)) for number in range(len(self.templates))]
+
+    def _weights(self, number: int) -> Iterator[tuple[str, Weight]]:
+        section, template = self.plan.sections[number], self.templates[number]
+        for result in (result for op in template.block.operations for result in op.outputs):
+            if result.name in template.slots:
+                node = section.weights[template.slots[result.name]]
+                path, tensor = _model_path(node.target), constants.value(node)
+            elif result.name in template.arrays:
+                path, tensor = "", torch.from_numpy(template.arrays[result.name].copy())
+            else:
+                continue
+            yield result.name, Weight(path, tensor, _STORED[result.type.tensorType.dataType])
 
 
 @dataclass
 class Stitched:
+    """A `MIL_pb2.Function`. Its `const` ops that are named in `weights` have no value yet."""
+
     function: Any
-    weights: list[Weight] = field(default_factory=list)
-    # Each layer's path and the name of its result, where it has one.
-    layers: list[tuple[str, str | None]] = field(default_factory=list)
+    weights: dict[str, Weight] = field(default_factory=dict)
+    # The node behind each of the function's inputs, states aside.
+    inputs: dict[str, Node] = field(default_factory=dict)
 
-
-def stitch(function: Any, plan: Plan, templates: list[Template], settings: Settings) -> Stitched:
-    """Fills `function`, an empty `MIL_pb2.Function`."""
-    stitcher = _Stitcher(function, plan, settings)
-    for section, template in zip(plan.sections, templates, strict=True):
-        stitcher.add(section, template)
-    stitcher.block.outputs.append(LOGITS)
-    return stitcher.result
+    @property
+    def block(self) -> Any:
+        return self.function.block_specializations[self.function.opset]
 
 
 def _model_path(path: object) -> str:
@@ -52,40 +98,59 @@ def _model_path(path: object) -> str:
     return str(path).partition(".")[2]
 
 
-class _Stitcher:
-    def __init__(self, function: Any, plan: Plan, settings: Settings) -> None:
-        function.opset = opset(settings.specification)
-        self.block = function.block_specializations[function.opset]
-        self.result = Stitched(function)
-        self.logits = plan.logits
-        self.bound: dict[Node, str] = {node: name for name, node in plan.inputs.items()}
-        # A constant is emitted once, however many ops and sections use it.
-        self.constants: dict[Any, str] = {}
-        self.numbers = itertools.count()
-        for name, edge in input_edges(plan).items():
-            shape = [size or "flexible" for size in edge.shape]
-            function.inputs.add(name=name, type=helper.create_valuetype_tensor(shape, _INPUT_TYPES[edge.dtype]))
+class Stitcher:
+    def __init__(self, lowered: Lowered, numbers: Iterator[int] | None = None) -> None:
+        """`numbers` keeps names apart, also from those of another function."""
+        self._lowered, self._plan = lowered, lowered.plan
+        self._numbers = numbers or itertools.count()
+        self._bound: dict[Node, str] = {node: name for name, node in self._plan.inputs.items()}
+        self._types = {
+            name: helper.create_valuetype_tensor([size or "flexible" for size in edge.shape], _INPUT_TYPES[edge.dtype])
+            for name, edge in input_edges(self._plan).items()
+        }
+        # Each layer's path, and the name of its result where it has one.
+        self.layers: list[tuple[str, str | None]] = []
 
-    def add(self, section: Section, template: Template) -> None:
-        formals = template.function.inputs
-        local = {formal.name: self.bound[node] for formal, node in zip(formals, section.inputs, strict=False)}
+    def stitch(self, part: range) -> Stitched:
+        """Call this for each part in order. Each starts with its own copy of the first section, which has no weights."""
+        sections = self._plan.sections
+        result = Stitched(MIL_pb2.Function(opset=self._lowered.templates[0].function.opset))
+        made = {node for number in (0, *part) for node in sections[number].outputs}
+        carried = [node for number in part for node in sections[number].inputs if node not in made]
+        for node in dict.fromkeys([*self._plan.inputs.values(), *carried]):
+            result.inputs[self._bound[node]] = node
+            result.function.inputs.add(name=self._bound[node], type=self._types[self._bound[node]])
+        emitted: dict[Any, str] = {}
+        for number in (0, *part):
+            self._add(result, number, emitted, f"_{part.start}" if number == 0 and part.start > 1 else "")
+        wanted = {self._plan.logits, *(node for later in sections[part.stop :] for node in later.inputs)}
+        outputs = (node for number in part for node in sections[number].outputs if node in wanted)
+        result.block.outputs.extend(dict.fromkeys(self._bound[node] for node in outputs))
+        if len(part) + 1 < len(sections):
+            prune(result.function)
+        return result
+
+    def _add(self, result: Stitched, number: int, emitted: dict[Any, str], state_suffix: str) -> None:
+        section, template = self._plan.sections[number], self._lowered.templates[number]
+        weights, formals, block = self._lowered.weights[number], template.function.inputs, result.block
+        local = {formal.name: self._bound[node] for formal, node in zip(formals, section.inputs, strict=False)}
         for formal, handle in zip(formals[len(section.inputs) :], section.states, strict=True):
-            local[formal.name] = self.result.function.inputs.add(name=state_name(handle), type=formal.type).name
+            local[formal.name] = f"{state_name(handle)}{state_suffix}"
+            result.function.inputs.add(name=local[formal.name], type=formal.type)
         results = dict(zip(section.outputs, template.block.outputs, strict=True))
         for op in template.block.operations:
-            if op.type == "const" or (op.outputs and op.outputs[0].name in template.slots):
-                local[op.outputs[0].name] = self._constant(op, section, template)
+            name = op.outputs[0].name if op.outputs else ""
+            if op.type == "const" or name in weights:
+                local[name] = self._constant(result, op, weights.get(name), emitted)
                 continue
-            origin = template.origins.get(op.outputs[0].name) if op.outputs else None
-            module = section.layer if origin is None else section.nodes[origin].meta.get("module")
-            copy = self.block.operations.add()
+            module = section.nodes[template.origins[name]].meta.get("module") if name in template.origins else None
+            copy = block.operations.add()
             copy.CopyFrom(op)
-            self._rename(copy, local, _model_path(module or ""), results.get(self.logits))
-        self.bound |= {node: local[name] for node, name in results.items()}
+            self._rename(copy, local, _model_path(module or section.layer or ""), results.get(self._plan.logits))
+            self._types.update((output.name, output.type) for output in copy.outputs)
+        self._bound |= {node: local[name] for node, name in results.items()}
         if section.layer:
-            self.result.layers.append(
-                (_model_path(section.layer), self.bound[section.hidden] if section.hidden else None)
-            )
+            self.layers.append((_model_path(section.layer), self._bound[section.hidden] if section.hidden else None))
 
     def _rename(self, op: Any, local: dict[str, str], module: str, logits: str | None) -> None:
         for argument in op.inputs.values():
@@ -94,35 +159,26 @@ class _Stitcher:
                     binding.name = local[binding.name]
         for block in op.blocks:
             for formal in block.inputs:
-                local[formal.name] = formal.name = names.name(module, "argument", next(self.numbers))
+                local[formal.name] = formal.name = names.name(module, "argument", next(self._numbers))
             for inner in block.operations:
                 self._rename(inner, local, module, None)
             block.outputs[:] = [local[name] for name in block.outputs]
         for output in op.outputs:
-            fresh = LOGITS if output.name == logits else names.name(module, op.type, next(self.numbers))
+            fresh = LOGITS if output.name == logits else names.name(module, op.type, next(self._numbers))
             local[output.name] = output.name = fresh
-        label = op.outputs[0].name if op.outputs else names.name(module, op.type, next(self.numbers))
+        label = op.outputs[0].name if op.outputs else names.name(module, op.type, next(self._numbers))
         op.attributes["name"].immediateValue.tensor.strings.values[:] = [label]
 
-    def _constant(self, op: Any, section: Section, template: Template) -> str:
-        name, kind = op.outputs[0].name, op.outputs[0].type.SerializeToString()
-        path, tensor = "", None
-        if name in template.slots:
-            node = section.weights[template.slots[name]]
-            path, tensor = _model_path(node.target), constants.value(node)
-            content: Any = node
-        elif name in template.arrays:
-            tensor = torch.from_numpy(template.arrays[name].copy())
-            content = hashlib.sha256(template.arrays[name].tobytes()).digest()
-        else:
-            content = op.attributes["val"].SerializeToString()
-        if (kind, content) not in self.constants:
-            copy = self.block.operations.add(type="const", outputs=op.outputs)
+    def _constant(self, result: Stitched, op: Any, weight: Weight | None, emitted: dict[Any, str]) -> str:
+        """A constant is emitted once, however many ops and sections use it."""
+        key = weight.key if weight else op.attributes["val"].SerializeToString()
+        if key not in emitted:
+            copy = result.block.operations.add(type="const", outputs=op.outputs)
             copy.attributes["name"].CopyFrom(op.attributes["name"])
-            self._rename(copy, {}, path, None)
-            if tensor is None:
-                copy.attributes["val"].CopyFrom(op.attributes["val"])
+            self._rename(copy, {}, weight.path if weight else "", None)
+            emitted[key] = copy.outputs[0].name
+            if weight:
+                result.weights[emitted[key]] = weight
             else:
-                self.result.weights.append(Weight(path, tensor, copy))
-            self.constants[kind, content] = copy.outputs[0].name
-        return self.constants[kind, content]
+                copy.attributes["val"].CopyFrom(op.attributes["val"])
+        return emitted[key]

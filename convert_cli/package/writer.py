@@ -1,69 +1,60 @@
-"""Writes a package's folder. The same program and weights give the same bytes."""
+"""Writes a package, or a folder of them. The same program and weights give the same bytes."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from coremltools.proto import MIL_pb2, Model_pb2
+from coremltools.proto import Model_pb2
 
-from convert_cli.errors import ConversionError, InputError
-from convert_cli.export.pipeline import Plan
-from convert_cli.lower.template import Template
-from convert_cli.package import description
-from convert_cli.package.blob_writer import BlobWriter
-from convert_cli.package.layout import AUTHOR, MANIFEST, MODEL, WEIGHTS
+from convert_cli.errors import InputError
+from convert_cli.package import description, layout, manifest, weight_file
 from convert_cli.package.metadata import Metadata
-from convert_cli.package.stitch import Weight, stitch
+from convert_cli.package.partition import partition
+from convert_cli.package.stitch import Lowered, Stitched, Stitcher
+from convert_cli.package.weight_file import Packed, point_at_blob  # noqa: F401
 from convert_cli.progress import Progress
-from convert_cli.source import deferred
 
-_STORED = {
-    MIL_pb2.FLOAT16: ("fp16", torch.float16),
-    MIL_pb2.FLOAT32: ("fp32", torch.float32),
-    MIL_pb2.INT32: ("int32", torch.int32),
-}
-# Room for the program and the tokenizer.
+# Room for the programs and the tokenizer.
 _SPARE_BYTES = 64 << 20
 
 
-def write(path: Path, plan: Plan, templates: list[Template], metadata: Metadata, progress: Progress) -> None:
-    spec = Model_pb2.Model(specificationVersion=metadata.settings.specification)
-    spec.mlProgram.version = 1
-    stitched = stitch(spec.mlProgram.functions["main"], plan, templates, metadata.settings)
-    metadata = dataclasses.replace(metadata, layers=tuple(stitched.layers), stream_scale=plan.stream_scale)
-    description.describe(spec, metadata)
-    (path / WEIGHTS).parent.mkdir(parents=True)
-    _write_weights(path / WEIGHTS, stitched.weights, progress)
-    write_program(path, spec)
+def write(
+    path: Path, functions: Mapping[str, Lowered], packed: Mapping[str, Packed], metadata: Metadata, progress: Progress
+) -> None:
+    """The first function is the default one. `packed` holds the compressed weights, by path."""
+    settings, size, numbers = metadata.settings, partial(weight_file.stored_bytes, packed=packed), itertools.count()
+    stitchers = {name: Stitcher(function, numbers) for name, function in functions.items()}
+    packages = [
+        {name: stitcher.stitch(part) for (name, stitcher), part in zip(stitchers.items(), parts, strict=True)}
+        for parts in partition(list(functions.values()), settings.max_size, size)
+    ]
+    by_function = zip(*(stitcher.layers for stitcher in stitchers.values()), strict=True)
+    layers = {layer[0][0]: tuple(value for _, value in layer if value) for layer in by_function}
+    metadata = dataclasses.replace(
+        metadata, layers=layers, stream_scale=next(iter(functions.values())).plan.stream_scale
+    )
 
+    distinct = ({weight.key: size(weight) for _, weight in weight_file.weight_ops(one.values())} for one in packages)
+    total, done = sum(sum(sizes.values()) for sizes in distinct), 0
+    check_room(path.parent, total)
 
-def write_program(path: Path, spec: Any) -> None:
-    """coremltools' `ModelPackage` would copy the weights, and make up new identifiers each time."""
-    (path / MODEL).write_bytes(spec.SerializeToString(deterministic=True))
-    items = {MODEL: "CoreML Model Specification", WEIGHTS.parent: "CoreML Model Weights"}
-    entries = {
-        str(uuid.uuid5(uuid.NAMESPACE_URL, item.name)).upper(): {
-            "author": AUTHOR,
-            "description": about,
-            "name": item.name,
-            "path": f"{AUTHOR}/{item.name}",
-        }
-        for item, about in items.items()
-    }
-    manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": next(iter(entries))}
-    (path / MANIFEST).write_text(json.dumps(manifest, indent=4) + "\n")
+    def advance(written: int) -> None:
+        nonlocal done
+        done += written
+        progress("Writing weights", done, total)
 
-
-def point_at_blob(value: Any, kind: Any, offset: int) -> None:
-    value.type.CopyFrom(kind)
-    value.blobFileValue.fileName = f"@model_path/{WEIGHTS.parent.name}/{WEIGHTS.name}"
-    value.blobFileValue.offset = offset
+    paths = [layout.part(path, number) for number in range(len(packages))] if settings.max_size else [path]
+    for place, package in zip(paths, packages, strict=True):
+        weight_file.write(place, package.values(), packed, settings.ios, advance)
+        write_program(place, _specification(package, functions, metadata))
+    if settings.max_size:
+        manifest.write(path, paths, metadata)
 
 
 def check_room(folder: Path, size: int) -> None:
@@ -75,37 +66,31 @@ def check_room(folder: Path, size: int) -> None:
         )
 
 
-def _stored(weight: Weight) -> tuple[str, torch.dtype]:
-    return _STORED[weight.op.outputs[0].type.tensorType.dataType]
+def _specification(package: dict[str, Stitched], functions: Mapping[str, Lowered], metadata: Metadata) -> Any:
+    spec = Model_pb2.Model(specificationVersion=metadata.settings.specification)
+    spec.mlProgram.version = 1
+    for name, stitched in package.items():
+        spec.mlProgram.functions[name].CopyFrom(stitched.function)
+        described = spec.description.functions.add(name=name) if len(package) > 1 else spec.description
+        description.describe_function(described, stitched, functions[name].plan, metadata.settings.tokens)
+    if len(package) > 1:
+        spec.description.defaultFunctionName = next(iter(package))
+    description.describe_model(spec, metadata)
+    return spec
 
 
-def _write_weights(path: Path, weights: list[Weight], progress: Progress) -> None:
-    total, done = sum(weight.tensor.numel() * _stored(weight)[1].itemsize for weight in weights), 0
-    check_room(path.parent, total)
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        progress("Writing weights", done, total)
-
-    with BlobWriter(path) as blobs:
-        for weight in weights:
-            offset = blobs.write(_stored(weight)[0], _pieces(weight, advance))
-            point_at_blob(weight.op.attributes["val"], weight.op.outputs[0].type, offset)
-
-
-def _pieces(weight: Weight, advance: Callable[[int], None]) -> Iterator[np.ndarray]:
-    for piece in deferred.pieces(weight.tensor, _stored(weight)[1]):
-        if weight.path and not all(extreme.isfinite() for extreme in piece.aminmax()):
-            _refuse(weight)
-        yield piece.numpy()
-        advance(piece.nbytes)
-
-
-def _refuse(weight: Weight) -> None:
-    peak = torch.stack([piece.abs().max() for piece in deferred.pieces(weight.tensor)]).max()
-    if not peak.isfinite():
-        raise InputError(f"The weight {weight.path} holds {peak.item()}.", "The checkpoint is damaged.")
-    raise ConversionError(
-        f"The weight {weight.path} reaches {peak.item():g}, and fp16 ends at 65504.", "Use --precision fp32."
-    )
+def write_program(path: Path, spec: Any) -> None:
+    """coremltools' `ModelPackage` would copy the weights, and make up new identifiers each time."""
+    (path / layout.MODEL).write_bytes(spec.SerializeToString(deterministic=True))
+    items = {layout.MODEL.name: "CoreML Model Specification", layout.WEIGHTS.parent.name: "CoreML Model Weights"}
+    entries = {
+        str(uuid.uuid5(uuid.NAMESPACE_URL, name)).upper(): {
+            "author": layout.AUTHOR,
+            "description": about,
+            "name": name,
+            "path": f"{layout.AUTHOR}/{name}",
+        }
+        for name, about in items.items()
+    }
+    listing = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": next(iter(entries))}
+    (path / layout.MANIFEST).write_text(json.dumps(listing, indent=4) + "\n")

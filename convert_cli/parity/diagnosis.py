@@ -9,50 +9,51 @@ import torch
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.names import module_of
 from convert_cli.parity import sketches
+from convert_cli.parity.probes import Probe
 from convert_cli.parity.record import BadOp, LayerResult
 from convert_cli.parity.reference import Reference
 from convert_cli.runtime.interface import Run, Runtime, Watcher
+from convert_cli.settings import Settings
 
 # A layer departs when its error is this many times the largest before it.
 _JUMP = 3.0
 
 
 class LayerWatch:
-    """Collects each layer's output from the runtime, and holds it against the reference's."""
+    """Collects each layer's output from the runtime, to hold against a reference's."""
 
-    def __init__(self, metadata: Metadata, reference: Reference, runs: Sequence[Run]) -> None:
-        self._metadata, self._reference, self._runs = metadata, reference, runs
+    def __init__(self, metadata: Metadata, probes: Sequence[Probe]) -> None:
+        self._metadata, self._rows = metadata, [probe.rows() for probe in probes]
         self._drawn: dict[str, dict[tuple[int, int], torch.Tensor]] = defaultdict(dict)
         self._peaks: dict[str, list[float]] = defaultdict(list)
 
     def watchers(self) -> dict[str, Watcher]:
-        return {value: self._watcher(module) for module, value in self._metadata.layers if value}
+        return {value: self._watcher(module) for module, values in self._metadata.layers.items() for value in values}
 
     def _watcher(self, module: str) -> Watcher:
         def watch(run: int, call: int, hidden: torch.Tensor) -> None:
             self._peaks[module].append(sketches.peak(hidden))
-            if module in self._reference.sketches and (rows := list(self._runs[run][call].rows)):
+            rows = self._rows[run][call]
+            if rows and hidden.dim() > 2 and hidden.shape[-2] > rows[-1]:
                 self._drawn[module][run, call] = sketches.sketch(hidden, 0, rows) / self._metadata.stream_scale
 
         return watch
 
-    def errors(self) -> torch.Tensor:
-        """The relative error by layer and row. It is empty unless every layer was seen."""
+    def errors(self, reference: Reference) -> torch.Tensor:
+        """The relative error by layer and row. It is empty unless both sides saw every layer."""
         errors = []
-        for module, _ in self._metadata.layers:
-            if not (parts := self._drawn.get(module)):
+        for module in self._metadata.layers:
+            parts, expected = self._drawn[module], reference.sketches.get(module)
+            if expected is None or sum(map(len, parts.values())) != len(expected):
                 return torch.zeros(0, 0)
-            expected = self._reference.sketches[module]
             actual = torch.cat([parts[key] for key in sorted(parts)])
             errors.append((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30))
         return torch.stack(errors) if errors else torch.zeros(0, 0)
 
-    def results(self) -> tuple[LayerResult, ...]:
+    def results(self, reference: Reference) -> tuple[LayerResult, ...]:
         return tuple(
-            LayerResult(
-                module, _rms(row), self._reference.peaks[module], float(torch.tensor(self._peaks[module]).max())
-            )
-            for (module, _), row in zip(self._metadata.layers, self.errors(), strict=False)
+            LayerResult(module, _rms(row), reference.peaks[module], float(torch.tensor(self._peaks[module]).max()))
+            for module, row in zip(self._metadata.layers, self.errors(reference), strict=False)
         )
 
 
@@ -77,20 +78,26 @@ def first_bad_op(runtime: Runtime, run: Run) -> BadOp | None:
     return BadOp(found.op, found.output, module_of(found.output), "nan" if found.is_nan else "overflow")
 
 
-def advice(metadata: Metadata, runtime: str, bad_op: BadOp | None, layer: int | None, layers: int) -> tuple[str, ...]:
-    is_half = metadata.settings.precision == "fp16"
+def advice(settings: Settings, runtime: str, bad_op: BadOp | None, is_unplaced: bool) -> list[str]:
     steps = []
     if runtime == "coreml":
-        steps.append(
-            "Verify with --runtime simulator: it names the layer, and tells a fault in the file from one in Core ML."
-        )
-    if is_half and bad_op and bad_op.kind == "overflow":
+        steps.append("Verify with --runtime simulator. It names the layer, or shows that the file itself is right.")
+    if settings.precision == "fp16" and bad_op and bad_op.kind == "overflow":
         steps.append("A value passed 65504, the end of fp16. Convert with --precision fp32.")
-    elif is_half:
+    elif settings.precision == "fp16":
         steps.append("Run `convert compare` on the model. If fp32 passes, rounding is the cause: use --precision fp32.")
-    if layers and layer is None and not bad_op:
+    if is_unplaced and not bad_op:
         steps.append("No layer stands out, so the error either builds up slowly or lies in the final norm or the head.")
     steps.append("If the package or the model was changed after the conversion, convert it again.")
-    if metadata.settings.context:
+    if settings.context:
         steps.append("Convert with --length N. If that passes, the fault is in how this model uses its cache.")
-    return tuple(steps)
+    return steps
+
+
+def advice_on_loss(budget: float | None) -> list[str]:
+    more_bits = f"--bits {math.ceil(budget * 10) / 10:g} should meet the limit" if budget else "raise --bits"
+    return [
+        f"The conversion is right, and the compression loses too much: {more_bits}.",
+        "Give --calibration text like your app's, or choose a wider format with --weights.",
+        "If this loss is acceptable, raise --max-kl.",
+    ]

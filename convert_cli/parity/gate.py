@@ -1,19 +1,19 @@
 """Runs a package on the probes, and judges it against the reference."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from convert_cli import __version__
 from convert_cli.errors import InputError
-from convert_cli.package.metadata import Metadata
-from convert_cli.package.reader import Package
-from convert_cli.parity import diagnosis
+from convert_cli.package.bundle import Bundle
+from convert_cli.parity import diagnosis, rules
 from convert_cli.parity import limits as defaults
 from convert_cli.parity.metrics import Metrics, measure
 from convert_cli.parity.probes import Probe
-from convert_cli.parity.record import Failure, Limits, Position, ProbeResult, Report, Variant
+from convert_cli.parity.record import Failure, Position, ProbeResult, Report, Variant
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
 from convert_cli.runtime.interface import Runtime
@@ -23,16 +23,21 @@ from convert_cli.settings import GateOptions
 # The logits of this many positions and tokens are compared at once.
 _MEASURED_ELEMENTS = 1 << 20
 
+# From the KL that was measured and its limit, the bits per weight that would meet it.
+BudgetFor = Callable[[float, float], float | None]
 
-def check(package: Package, reference: Reference, options: GateOptions, progress: Progress) -> Report:
-    metadata, runtime = Metadata.of(package), open_runtime(package, options.runtime, options.compute_units)
-    variant = _judge(package, metadata, runtime, reference, options, progress)
+
+def check(
+    bundle: Bundle, reference: Reference, options: GateOptions, progress: Progress, budget_for: BudgetFor | None = None
+) -> Report:
+    runtime = open_runtime(bundle.whole, options.runtime, options.compute_units)
+    variant = _judge(bundle, runtime, reference, options, progress, budget_for)
     return Report(
         verdict=variant.verdict,
         runtime=runtime.name,
         compute_units=options.compute_units if runtime.name == "coreml" else None,
-        model=metadata.model,
-        revision=metadata.revision,
+        model=bundle.metadata.model,
+        revision=bundle.metadata.revision,
         saved_reference=reference.is_saved,
         version=__version__,
         variants=(variant,),
@@ -41,73 +46,93 @@ def check(package: Package, reference: Reference, options: GateOptions, progress
 
 @torch.no_grad()
 def _judge(
-    package: Package,
-    metadata: Metadata,
+    bundle: Bundle,
     runtime: Runtime,
     reference: Reference,
     options: GateOptions,
     progress: Progress,
+    budget_for: BudgetFor | None,
 ) -> Variant:
-    probes = reference.probes
-    limits = defaults.for_package(metadata.settings, options)
-    stage = f"Checking {metadata.settings.variant} on {'Core ML' if runtime.name == 'coreml' else 'the simulator'}"
-    progress(stage)
-    runs = [probe.calls() for probe in probes]
-    watch = diagnosis.LayerWatch(metadata, reference, runs)
-    pieces = runtime.logits(runs, watch.watchers(), lambda done: progress(stage, done, 1))
-    metrics = _measure(pieces, reference, options.top_k, limits.tie_margin)
+    """Each probe is held to the limits of rounding. A compressed package meets those against its twin, and its loss
+    over all probes is held to the limits of its format."""
+    metadata, probes, settings = bundle.metadata, reference.probes, bundle.metadata.settings
+    exact = reference.twin or reference
+    limits = defaults.chosen(settings, options, is_compressed=reference.twin is not None)
+    rounding = defaults.of_rounding(settings) if reference.twin else limits
 
+    stage = f"Checking {settings.variant} on {'Core ML' if runtime.name == 'coreml' else 'the simulator'}"
+    progress(stage)
+    runs = [probe.calls(settings) for probe in probes]
+    watch = diagnosis.LayerWatch(metadata, probes)
+    pieces = runtime.logits(runs, watch.watchers(), lambda done: progress(stage, done, 1))
+    measured = _measure(pieces, [reference, exact] if reference.twin else [reference], options.top_k, limits.tie_margin)
+    metrics, faults = measured[0], measured[-1]
+
+    places = [(probe, index) for probe in probes for index in probe.positions]
     ends = list(itertools.accumulate(len(probe.positions) for probe in probes))
     spans = [slice(end - len(probe.positions), end) for probe, end in zip(probes, ends, strict=True)]
+
+    def failure(row: torch.Tensor, reason: str) -> Failure:
+        probe, index = places[int(row)]
+        return Failure(probe.name, reason, index, reference.decode(probe.ids[index]))
+
+    against = "against PyTorch with the same compressed weights, " if reference.twin else ""
     broken = [
-        list(_failures(probe, metrics[span], limits, reference)) for probe, span in zip(probes, spans, strict=True)
+        [failure(span.start + row, against + reason) for row, reason in rules.breaches(faults[span], rounding)]
+        for span in spans
     ]
-    results = tuple(
-        _probe_result(probe, metrics[span], bool(failures), reference)
-        for probe, span, failures in zip(probes, spans, broken, strict=True)
-    )
-    failed = [number for number, failures in enumerate(broken) if failures]
-    layers, layer, bad_op = watch.results(), None, None
+    failures, failed = list(itertools.chain(*broken)), [number for number, found in enumerate(broken) if found]
+    layer, bad_op, advice = None, None, []
     if failed:
         progress("Looking for the cause")
-        errors = watch.errors()
-        errors = torch.cat([errors[:, spans[number]] for number in failed], dim=1)
-        layer = diagnosis.first_diverging_layer(errors, defaults.layer_noise(metadata.settings))
+        errors = torch.cat([watch.errors(exact)[:, spans[number]] for number in failed], dim=1)
+        layer = diagnosis.first_diverging_layer(errors, defaults.layer_noise(settings))
         suspect = min(failed, key=lambda n: (bool(metrics[spans[n]].is_finite.all()), len(probes[n].ids)))
         bad_op = diagnosis.first_bad_op(runtime, runs[suspect])
+        advice = diagnosis.advice(settings, runtime.name, bad_op, is_unplaced=len(errors) > 0 and layer is None)
+    elif reference.twin:
+        for row, reason in rules.breaches(metrics, limits, each_position=False):
+            failures.append(failure(row, f"from compression, over all probes, {reason}"))
+        if failures:
+            advice = diagnosis.advice_on_loss(budget_for and budget_for(_summary(metrics)["mean_kl"], limits.max_kl))
+
+    results = zip(probes, spans, broken, strict=True)
     return Variant(
-        name=metadata.settings.variant,
-        verdict="fail" if failed else "pass",
-        package=package.path.name,
-        bytes=package.bytes,
+        name=settings.variant,
+        verdict="fail" if failures else "pass",
+        package=bundle.path.name,
+        bytes=bundle.bytes,
         positions=ends[-1],
         last_argmax_match=all(bool(_agrees(metrics)[end - 1]) for end in ends),
         top_k=options.top_k,
-        perplexity_change=float((metrics.extra_loss.sum() / max(1, ends[-1] - len(probes))).expm1()),
+        perplexity_change=float(metrics.extra_loss.nanmean().expm1()) if metrics.is_finite.all() else math.nan,
         first_diverging_layer=layer,
         first_bad_op=bad_op,
         limits=limits,
-        probes=results,
-        layers=layers,
-        failures=tuple(itertools.chain(*broken)),
-        advice=diagnosis.advice(metadata, runtime.name, bad_op, layer, len(layers)) if failed else (),
+        probes=tuple(_probe_result(probe, metrics[span], bool(found), reference) for probe, span, found in results),
+        layers=watch.results(reference),
+        failures=tuple(failures),
+        advice=tuple(advice),
         **_summary(metrics),
     )
 
 
-def _measure(pieces: Iterator[torch.Tensor], reference: Reference, top_k: int, tie_margin: float) -> Metrics:
-    next_ids = torch.tensor([token for probe in reference.probes for token in probe.next_ids()])
-    parts, start = [], 0
+def _measure(pieces: Iterator[torch.Tensor], references: Sequence[Reference], top_k: int, tie: float) -> list[Metrics]:
+    vocabulary = references[0].vocabulary
+    next_ids = torch.tensor([token for probe in references[0].probes for token in probe.next_ids()])
+    step, start = max(1, _MEASURED_ELEMENTS // vocabulary), 0
+    parts: list[list[Metrics]] = [[] for _ in references]
     for actual in pieces:
-        if actual.shape[-1] != reference.vocabulary:
-            raise InputError(f"The package has {actual.shape[-1]} logits, and the model {reference.vocabulary}.")
-        expected, following = reference.expected(start, start + len(actual)), next_ids[start : start + len(actual)]
-        step = max(1, _MEASURED_ELEMENTS // reference.vocabulary)
-        for rows in (slice(first, first + step) for first in range(0, len(actual), step)):
-            parts.append(measure(expected[rows], actual[rows], following[rows], top_k, tie_margin))
+        if actual.shape[-1] != vocabulary:
+            raise InputError(f"The package has {actual.shape[-1]} logits, and the model {vocabulary}.")
+        following = next_ids[start : start + len(actual)]
+        for reference, measured in zip(references, parts, strict=True):
+            expected = reference.expected(start, start + len(actual))
+            for rows in (slice(first, first + step) for first in range(0, len(actual), step)):
+                measured.append(measure(expected[rows], actual[rows], following[rows], top_k, tie))
         start += len(actual)
     assert start == len(next_ids), "the runtime returned too few positions"
-    return Metrics.join(parts)
+    return list(map(Metrics.join, parts))
 
 
 def _agrees(metrics: Metrics) -> torch.Tensor:
@@ -131,29 +156,3 @@ def _probe_result(probe: Probe, metrics: Metrics, failed: bool, reference: Refer
         for at, want, got, holds, kl in zip(probe.positions, *(column.tolist() for column in columns), strict=True)
     )
     return ProbeResult(probe.name, "fail" if failed else "pass", positions=positions, **_summary(metrics))
-
-
-def _failures(probe: Probe, metrics: Metrics, limits: Limits, reference: Reference) -> Iterator[Failure]:
-    """Each test is written so that a NaN fails it."""
-
-    def at(row: torch.Tensor, reason: str) -> Failure:
-        index = probe.positions[int(row)]
-        return Failure(probe.name, reason, index, reference.decode(probe.ids[index]))
-
-    if not metrics.is_finite.all():
-        yield at(metrics.is_finite.int().argmin(), "the logits hold NaN or infinity")
-        return
-    mean_kl, most_kl = float(metrics.kl.double().mean()), limits.max_kl * defaults.POSITION_KL_FACTOR
-    if not mean_kl <= limits.max_kl:
-        yield at(metrics.kl.argmax(), f"mean KL {mean_kl:.3g} is over the limit of {limits.max_kl:g}")
-    elif not metrics.kl.max() <= most_kl:
-        yield at(metrics.kl.argmax(), f"KL {metrics.kl.max():.3g} at one position is over the limit of {most_kl:g}")
-    if not (share := float(metrics.argmax_holds.double().mean())) >= limits.min_argmax_agreement:
-        reason = f"argmax agreement {share:.1%}, ties excused, is under the limit of {limits.min_argmax_agreement:.1%}"
-        yield at(metrics.argmax_holds.int().argmin(), reason)
-    if not (share := float(metrics.top_k_holds.double().mean())) >= limits.min_top_k_overlap:
-        reason = f"top-k overlap {share:.1%}, ties excused, is under the limit of {limits.min_top_k_overlap:.1%}"
-        yield at(metrics.top_k_holds.argmin(), reason)
-    if limits.max_abs_diff is not None and not metrics.abs_diff.max() <= limits.max_abs_diff:
-        reason = f"max abs diff {metrics.abs_diff.max():.3g} is over the limit of {limits.max_abs_diff:g}"
-        yield at(metrics.abs_diff.argmax(), reason)

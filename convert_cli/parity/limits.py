@@ -5,9 +5,6 @@ import dataclasses
 from convert_cli.parity.record import Limits
 from convert_cli.settings import GateOptions, Settings, names
 
-# No one position may have more than this many times the limit on mean KL, which a long probe would dilute.
-POSITION_KL_FACTOR = 20
-
 _FP16 = Limits(max_kl=1e-3, max_abs_diff=None, min_top_k_overlap=0.98, min_argmax_agreement=1.0, tie_margin=2**-7)
 _FP32 = Limits(max_kl=1e-6, max_abs_diff=1e-3, min_top_k_overlap=1.0, min_argmax_agreement=1.0, tie_margin=2**-18)
 # States are always fp16.
@@ -16,8 +13,19 @@ _FP32_STATEFUL = Limits(
 )
 
 
-def for_package(settings: Settings, options: GateOptions) -> Limits:
-    defaults = _FP16 if settings.precision == "fp16" else _FP32_STATEFUL if settings.context else _FP32
+# The mean KL that compression to each format may cost.
+_LOSS = {"int8": 0.02, "lut6": 0.05, "int4": 0.25, "lut4": 0.25}
+
+
+def of_rounding(settings: Settings) -> Limits:
+    return _FP16 if settings.precision == "fp16" else _FP32_STATEFUL if settings.context else _FP32
+
+
+def chosen(settings: Settings, options: GateOptions, is_compressed: bool) -> Limits:
+    """The limits that the user can set: for a compressed package, those on its loss."""
+    defaults = of_rounding(settings)
+    if is_compressed and settings.weights:
+        defaults = Limits(_LOSS[settings.weights], None, 0.0, 0.0, defaults.tie_margin)
     given = {name: getattr(options, name) for name in names(Limits) if getattr(options, name) is not None}
     return dataclasses.replace(defaults, **given)
 

@@ -20,7 +20,7 @@ class Metrics:
     top_k_overlap: torch.Tensor
     abs_diff: torch.Tensor
     kl: torch.Tensor
-    # How much more the package's loss on the next token is than the reference's.
+    # How much more the package's loss on the next token is than the reference's. NaN where no token follows.
     extra_loss: torch.Tensor
 
     def __getitem__(self, rows: slice) -> "Metrics":
@@ -70,5 +70,5 @@ def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, to
         (chosen[..., None] == best_ids[:, None]).any(-1).float().mean(-1) * is_finite,
         abs_diff,
         kl,
-        extra_loss.where(next_ids >= 0, 0),
+        extra_loss.where(next_ids >= 0, torch.nan),
     )

@@ -1,5 +1,6 @@
 """What the gate feeds both sides, and the calls that take it through a package."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ MOST_PROMPT_TOKENS = 200_000
 _COMPARED = 128
 # A longer context is filled by one caller only: swift-transformers, which reaches one slot further.
 _FILLED_BY_BOTH = 512
-_NAMES = {"apple": "Apple", "swift": "Swift"}
+_NAMES = {"apple": "Apple", "swift": "Swift", "static": "Static"}
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,33 @@ class Probe:
     caller: Caller | None = None
     stops: tuple[int, ...] = ()
 
-    def calls(self) -> list[Call]:
+    def rows(self) -> list[list[int]]:
+        """For each call, the compared positions within it."""
+        spans = itertools.pairwise((0, *(self.stops or [len(self.ids)])))
+        return [[position - start for position in self.positions if start <= position < stop] for start, stop in spans]
+
+    def calls(self, settings: Settings) -> list[Call]:
+        wanted = [[0] * len(rows) if settings.last_logits else rows for rows in self.rows()]
         if self.caller is None:
-            return [Call(callers.fixed(self.ids, self.mask or ()), self.positions)]
+            return [Call(callers.fixed(self.ids, self.mask or ()), wanted[0])]
         return [
-            Call(
-                callers.stateful(self.caller, self.ids[start:stop], start),
-                [position - start for position in self.positions if start <= position < stop],
-            )
-            for start, stop in itertools.pairwise((0, *self.stops))
+            callers.cached(settings, self.caller, self.ids[start:stop], start, rows)
+            for (start, stop), rows in zip(itertools.pairwise((0, *self.stops)), wanted, strict=True)
         ]
 
     def next_ids(self) -> list[int]:
         """The token that follows each compared position, or -1 after the last."""
         return [self.ids[position + 1] for position in self.positions[:-1]] + [-1]
+
+    def suited_to(self, settings: Settings) -> "Probe":
+        """A static package takes few tokens per call, and --last-logits answers for only the last of each."""
+        stops = self.stops
+        if settings.static:
+            most = settings.static_counts["prefill"]
+            starts = (range(start, stop, most) for start, stop in itertools.pairwise((0, *stops)))
+            stops = (*itertools.chain(*starts), len(self.ids))[1:]
+        ends = tuple(stop - 1 for stop in stops) or self.positions[-1:]
+        return dataclasses.replace(self, stops=stops, positions=ends if settings.last_logits else self.positions)
 
 
 def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) -> tuple[Probe, ...]:
@@ -58,7 +72,10 @@ def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) ->
     pad = tokenizer.pad_token_id or 0
     if pad >= source.config.get_text_config().vocab_size:
         pad = 0
-    probes = _stateful(texts, size, windows) if settings.context else _fixed(texts, size, windows, pad)
+    if settings.context:
+        probes = _stateful(texts, size, windows, ("static",) if settings.static else ("apple", "swift"))
+    else:
+        probes = _fixed(texts, size, windows, pad)
 
     total = 0
     for number, prompt in enumerate(prompts):
@@ -71,11 +88,11 @@ def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) ->
         if (total := total + len(ids) if settings.context else total + size) > MOST_PROMPT_TOKENS:
             raise InputError(f"The prompts pass the limit of {MOST_PROMPT_TOKENS:,} tokens.", "Split the file.")
         name, every = f"line {prompt.line}", range(len(ids))
-        caller: Caller = "apple" if number % 2 else "swift"
+        caller: Caller = "static" if settings.static else "apple" if number % 2 else "swift"
         probes.append(_fed(name, ids, caller, [1], every) if settings.context else _padded(name, ids, size, pad, every))
     if max(max(probe.ids) for probe in probes) >= source.config.get_text_config().vocab_size:
         raise InputError(f"The tokenizer of {source.location} has tokens that the model lacks.", "Use the model's own.")
-    return tuple(probes)
+    return tuple(probe.suited_to(settings) for probe in probes)
 
 
 def _text(source: Source, first: int, size: int) -> list[int]:
@@ -122,17 +139,16 @@ def _fed(
     return Probe(name, tuple(ids), tuple(positions), None, caller, tuple(sorted({*range(step, tail[-1], step), *tail})))
 
 
-def _stateful(texts: list[list[int]], size: int, windows: list[int]) -> list[Probe]:
+def _stateful(texts: list[list[int]], size: int, windows: list[int], who: Sequence[Caller]) -> list[Probe]:
     probes = []
     # A prompt that is itself longer than the narrowest window, then a second chunk, then single tokens.
     past = min(size, max(40, windows[0] + 8 if windows else 0) + 24)
-    for caller, text in zip(("apple", "swift"), texts, strict=False):
-        who = _NAMES[caller]
-        count = past if caller == "apple" or past <= _COMPARED else 64
+    for caller, text in zip(who, texts, strict=False):
+        name, count = _NAMES[caller], 64 if caller == "swift" and past > _COMPARED else past
         calls = [min(16, count // 3), *[1] * min(8, count // 3)]
-        probes.append(_fed(f"{who}: chunks", text[:count], caller, calls, _sample(count, windows), longest=count))  # type: ignore[arg-type]
+        probes.append(_fed(f"{name}: chunks", text[:count], caller, calls, _sample(count, windows), longest=count))
         count = min(size, 12)
-        probes.append(_fed(f"{who}: one by one", texts[2][:count], caller, [1] * count, range(count)))  # type: ignore[arg-type]
-        if caller == "swift" or size <= _FILLED_BY_BOTH:
-            probes.append(_fed(f"{who}: full context", texts[3], caller, [1] * 4, _sample(size, windows)))  # type: ignore[arg-type]
+        probes.append(_fed(f"{name}: one by one", texts[2][:count], caller, [1] * count, range(count)))
+        if caller != "apple" or size <= _FILLED_BY_BOTH:
+            probes.append(_fed(f"{name}: full context", texts[3], caller, [1] * 4, _sample(size, windows)))
     return probes

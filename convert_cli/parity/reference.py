@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from convert_cli.errors import ConversionError, Error
-from convert_cli.export.rehearsal import tensors_in
 from convert_cli.parity import sketches
 from convert_cli.parity.probes import Probe
 from convert_cli.progress import Progress
@@ -43,10 +43,14 @@ class Reference:
     sketches: dict[str, torch.Tensor]
     peaks: dict[str, float]
     is_saved: bool = False
+    # For a compressed package: the results of the model with that package's weights.
+    twin: "Reference | None" = None
+    # Whatever must live as long as `expected` is in use.
+    holds: object = None
 
 
-def run(source: Source, probes: tuple[Probe, ...], progress: Progress) -> Reference:
-    model = source.load()
+def run(source: Source, probes: tuple[Probe, ...], progress: Progress, model: Any = None) -> Reference:
+    model = model or source.load()
     stack, batches = layers(model), list(_batches(probes))
     drawn: dict[str, dict[int, torch.Tensor]] = {}
     peaks: dict[str, float] = {}
@@ -56,7 +60,7 @@ def run(source: Source, probes: tuple[Probe, ...], progress: Progress) -> Refere
 
     def watch(path: str, batch: list[int], width: int) -> Callable[..., None]:
         def hook(module: Any, args: Any, result: Any) -> None:
-            hidden = deferred.whole(next(iter(tensors_in(result)), torch.zeros(())))
+            hidden = deferred.whole(next((x for x in tree_leaves(result) if torch.is_tensor(x)), torch.zeros(())))
             if hidden.shape[-3:-1] == (len(batch), width):
                 peaks[path] = max(peaks.get(path, 0.0), sketches.peak(hidden))
                 for member, number in enumerate(batch):

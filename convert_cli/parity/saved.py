@@ -4,6 +4,7 @@ Each position keeps 128 logits: at least its 64 largest, its smallest, the next 
 """
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,28 @@ from convert_cli.source.checkpoint import refuse_lfs_pointer
 
 FORMAT = 1
 _KEY = "coreml-convert.reference"
+_TWIN = "twin."
 _KEPT, _SPREAD, _DECODED, _PIECE = 128, 62, 8, 64
 _SAVE_AGAIN = "Save it again with `convert verify --save-reference`."
 
 
 def serialise(reference: Reference, settings: Settings) -> bytes:
+    sets = {"": reference} | ({_TWIN: reference.twin} if reference.twin else {})
+    tensors = {prefix + name: tensor for prefix, results in sets.items() for name, tensor in _tensors(results).items()}
+    best = [tensors[f"{prefix}ids"][:, :_DECODED].flatten().tolist() for prefix in sets]
+    named = set(itertools.chain(*best, *(probe.ids for probe in reference.probes)))
+    header = {
+        "format": FORMAT,
+        "form": _form(settings),
+        "vocabulary": reference.vocabulary,
+        "probes": [dataclasses.asdict(probe) for probe in reference.probes],
+        "sets": {prefix: {"fingerprint": one.fingerprint, "peaks": one.peaks} for prefix, one in sets.items()},
+        "tokens": {token: reference.decode(token) for token in sorted(named)},
+    }
+    return safetensors.torch.save(tensors, {_KEY: json.dumps(header)})
+
+
+def _tensors(reference: Reference) -> dict[str, torch.Tensor]:
     following = torch.tensor([token for probe in reference.probes for token in probe.next_ids()]).clamp(min=0)
     spread = torch.linspace(0, reference.vocabulary - 1, _SPREAD).long()
     pieces = []
@@ -36,18 +54,7 @@ def serialise(reference: Reference, settings: Settings) -> bytes:
         logits, order = full.logits.gather(-1, ids).sort(descending=True, stable=True)
         pieces.append((logits, full.log_sum_exp, ids.gather(-1, order).int()))
     tensors = dict(zip(("logits", "log_sum_exp", "ids"), map(torch.cat, zip(*pieces, strict=True)), strict=True))
-    named = {*tensors["ids"][:, :_DECODED].flatten().tolist(), *(t for probe in reference.probes for t in probe.ids)}
-    header = {
-        "format": FORMAT,
-        "fingerprint": reference.fingerprint,
-        "form": _form(settings),
-        "vocabulary": reference.vocabulary,
-        "probes": [dataclasses.asdict(probe) for probe in reference.probes],
-        "peaks": reference.peaks,
-        "tokens": {token: reference.decode(token) for token in sorted(named)},
-    }
-    tensors |= {f"sketch.{path}": sketch for path, sketch in reference.sketches.items()}
-    return safetensors.torch.save(tensors, {_KEY: json.dumps(header)})
+    return tensors | {f"sketch.{path}": sketch for path, sketch in reference.sketches.items()}
 
 
 def load(path: Path, settings: Settings) -> Reference:
@@ -60,26 +67,33 @@ def load(path: Path, settings: Settings) -> Reference:
             tensors = file.get_tensors()
         if header["form"] != _form(settings):
             raise InputError(f"{path} is for a package with {header['form']}, not {_form(settings)}.", _SAVE_AGAIN)
-        kept = Expected(tensors.pop("logits"), tensors.pop("log_sum_exp"), tensors.pop("ids").long())
-        tokens = header["tokens"]
-        return Reference(
-            header["fingerprint"],
-            tuple(Probe(**{key: _tupled(value) for key, value in probe.items()}) for probe in header["probes"]),
-            header["vocabulary"],
-            lambda start, stop: kept[start:stop],
-            lambda token: tokens.get(str(token), f"<token {token}>"),
-            {name.removeprefix("sketch."): sketch for name, sketch in tensors.items()},
-            header["peaks"],
-            is_saved=True,
-        )
+        twin = _results(header, tensors, _TWIN) if _TWIN in header["sets"] else None
+        return dataclasses.replace(_results(header, tensors, ""), twin=twin)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a saved reference, or is damaged.", _SAVE_AGAIN) from error
 
 
+def _results(header: dict[str, Any], tensors: dict[str, torch.Tensor], prefix: str) -> Reference:
+    kept = Expected(tensors[f"{prefix}logits"], tensors[f"{prefix}log_sum_exp"], tensors[f"{prefix}ids"].long())
+    own, tokens = header["sets"][prefix], header["tokens"]
+    return Reference(
+        own["fingerprint"],
+        tuple(Probe(**{key: _tupled(value) for key, value in probe.items()}) for probe in header["probes"]),
+        header["vocabulary"],
+        lambda start, stop: kept[start:stop],
+        lambda token: tokens.get(str(token), f"<token {token}>"),
+        {path: tensors[name] for path in own["peaks"] if (name := f"{prefix}sketch.{path}") in tensors},
+        own["peaks"],
+        is_saved=True,
+    )
+
+
 def _form(settings: Settings) -> str:
-    return f"--context {settings.context}" if settings.context else f"--length {settings.length}"
+    """The flags that the probes depend on."""
+    size = f"--context {settings.context}" if settings.context else f"--length {settings.length}"
+    return size + " --static" * settings.static + " --last-logits" * settings.last_logits
 
 
 def _tupled(value: Any) -> Any:

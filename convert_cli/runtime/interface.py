@@ -19,6 +19,8 @@ class Call:
 
     feed: Feed
     rows: Sequence[int]
+    # None is the package's default function. A run never returns to a function that it has left.
+    function: str | None = None
 
 
 # Calls that follow each other on one set of states, which start as zeros.
@@ -38,7 +40,7 @@ class NonFinite:
 class Session(Protocol):
     """One set of states."""
 
-    def predict(self, feed: Feed) -> dict[str, np.ndarray]: ...
+    def predict(self, feed: Feed, function: str | None = None) -> dict[str, np.ndarray]: ...
 
 
 class Runtime(Protocol):

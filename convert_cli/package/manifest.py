@@ -1,0 +1,58 @@
+"""The manifest of a folder of packages: their order, what passes between them, and the tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from convert_cli.errors import ConversionError, InputError
+from convert_cli.package import layout
+from convert_cli.package.features import Feature
+from convert_cli.package.metadata import Metadata
+from convert_cli.package.reader import Package
+
+FORMAT = 1
+
+
+def write(folder: Path, parts: list[Path], metadata: Metadata) -> None:
+    settings, packages = metadata.settings, [Package.open(path) for path in parts]
+    if (largest := max(package.bytes for package in packages)) > (settings.max_size or largest):
+        raise ConversionError(f"A package came to {largest:,} bytes, past --max-size.", "Give a slightly smaller size.")
+    content = {
+        "format": FORMAT,
+        "model": metadata.model,
+        "form": "static" if settings.static else "stateful" if settings.context else "fixed",
+        "context": settings.tokens,
+        "last_logits": settings.last_logits,
+        "stop_ids": metadata.stop_ids,
+        "tokenizer": layout.SPLIT_TOKENIZER,
+        "packages": [_entry(package) for package in packages],
+    }
+    (folder / layout.SPLIT_MANIFEST).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def parts(folder: Path) -> list[Path]:
+    path = folder / layout.SPLIT_MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise InputError(f"{folder} was made by a later coreml-convert.", "Upgrade coreml-convert.")
+        found = [folder / entry["path"] for entry in content["packages"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or is not a manifest of packages.", "Convert the model again.") from error
+    if not found or any(part.resolve().parent != folder.resolve() for part in found):
+        raise InputError(f"{path} must list packages, all inside its own folder.", "Convert the model again.")
+    return found
+
+
+def _entry(package: Package) -> dict[str, Any]:
+    functions = {
+        name: {role: list(map(_feature, getattr(signature, role).values())) for role in ("inputs", "outputs", "states")}
+        for name, signature in package.signatures.items()
+    }
+    return {"path": package.path.name, "bytes": package.bytes, "functions": functions}
+
+
+def _feature(feature: Feature) -> dict[str, Any]:
+    """A flexible size is given as its least and greatest value. A flexible output has no shape."""
+    shape = [least if least == most else [least, most] for least, most in feature.ranges]
+    return {"name": feature.name, "dtype": feature.dtype.name, "shape": shape or None}

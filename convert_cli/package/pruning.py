@@ -1,0 +1,27 @@
+"""Removes from a serialised function the ops, inputs and states that its outputs do not need."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def prune(function: Any) -> None:
+    block = function.block_specializations[function.opset]
+    live = set(block.outputs)
+    for number in reversed(range(len(block.operations))):
+        op = block.operations[number]
+        # A write matters if the state is read after it.
+        made = [op.inputs["input"].arguments[0].name] if op.type == "write_state" else [out.name for out in op.outputs]
+        if live.isdisjoint(made):
+            del block.operations[number]
+        else:
+            live.update(_uses(op))
+    for number in reversed(range(len(function.inputs))):
+        if function.inputs[number].name not in live:
+            del function.inputs[number]
+
+
+def _uses(op: Any) -> Iterator[str]:
+    yield from (binding.name for argument in op.inputs.values() for binding in argument.arguments)
+    for block in op.blocks:
+        yield from block.outputs
+        yield from (name for inner in block.operations for name in _uses(inner))

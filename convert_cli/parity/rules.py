@@ -1,0 +1,32 @@
+"""Holds metrics against limits. Each test is written so that a NaN fails it."""
+
+from collections.abc import Iterator
+
+import torch
+
+from convert_cli.parity.metrics import Metrics
+from convert_cli.parity.record import Limits
+
+# No one position may have more than this many times the limit on mean KL, which a long probe would dilute.
+_POSITION_KL_FACTOR = 20
+
+
+def breaches(metrics: Metrics, limits: Limits, each_position: bool = True) -> Iterator[tuple[torch.Tensor, str]]:
+    """For each limit that is broken, the row that breaks it worst and the reason."""
+    if not metrics.is_finite.all():
+        yield metrics.is_finite.int().argmin(), "the logits hold NaN or infinity"
+        return
+    mean_kl, most_kl = float(metrics.kl.double().mean()), limits.max_kl * _POSITION_KL_FACTOR
+    if not mean_kl <= limits.max_kl:
+        yield metrics.kl.argmax(), f"mean KL {mean_kl:.3g} is over the limit of {limits.max_kl:g}"
+    elif each_position and not metrics.kl.max() <= most_kl:
+        yield metrics.kl.argmax(), f"KL {metrics.kl.max():.3g} at one position is over the limit of {most_kl:g}"
+    for name, holds, least in (
+        ("argmax agreement", metrics.argmax_holds, limits.min_argmax_agreement),
+        ("top-k overlap", metrics.top_k_holds, limits.min_top_k_overlap),
+    ):
+        if not (share := float(holds.double().mean())) >= least:
+            yield holds.float().argmin(), f"{name} {share:.1%}, ties excused, is under the limit of {least:.1%}"
+    if limits.max_abs_diff is not None and not metrics.abs_diff.max() <= limits.max_abs_diff:
+        reason = f"max abs diff {metrics.abs_diff.max():.3g} is over the limit of {limits.max_abs_diff:g}"
+        yield metrics.abs_diff.argmax(), reason
