@@ -1,5 +1,6 @@
 """Binds each op of a block to its kernel and its constants, once, and runs the result."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -36,14 +37,21 @@ class OpFailure(ConversionError):
 class Step:
     """An op that is ready to run. `dead` are the values that nothing needs after it."""
 
-    __slots__ = ("_compute", "_dead", "_roundings", "_shapes", "op")
+    __slots__ = ("_compute", "_dead", "_declared", "_roundings", "_shapes", "op")
 
     def __init__(self, op: Op, compute: Getter, dead: Sequence[Value]) -> None:
         self.op = op
         self._compute = compute
         self._dead = dead
+        self._declared = [value.type for value in op.outputs]
         self._roundings = [rounding(value.type.dtype) for value in op.outputs]
         self._shapes: list[Any] = [None] * len(op.outputs)
+
+    def allow_any_size(self, axis: int) -> None:
+        """For a step that is given other rows than the program would give it."""
+        for index, declared in enumerate(self._declared):
+            shape = (*declared.shape[:axis], None, *declared.shape[axis + 1 :])
+            self._declared[index] = dataclasses.replace(declared, shape=shape)
 
     def execute(self, frame: Frame) -> None:
         results = self.evaluate(frame)
@@ -62,7 +70,7 @@ class Step:
     def store(self, frame: Frame, result: Tensor, index: int = 0) -> None:
         value = self.op.outputs[index]
         if result.shape != self._shapes[index]:
-            if not value.type.admits(result.shape):
+            if not self._declared[index].admits(result.shape):
                 raise OpFailure(self.op, f"its result has the shape {list(result.shape)}, and {value.type} is declared")
             self._shapes[index] = result.shape
         frame[value] = self._roundings[index](result)

@@ -63,6 +63,8 @@ class Sweep:
         self._logits = logits
         self._head_inputs = {value: binder.tensor(value) for value in head.inputs}
         self._head = binder.steps(head.ops, [logits])
+        for step in self._head:
+            step.allow_any_size(1)
         self._stretches = _stretches(binder.steps(body, head.inputs))
         self._body_cost, self._head_cost = _cost(body), _cost(head.ops)
 

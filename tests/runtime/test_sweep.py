@@ -124,3 +124,12 @@ class TestFirstNonFinite:
         simulator = Simulator(Package.open(build(tmp_path, function, [tensor(1, 1, 1)])))
         runs = [[Call({"x": np.full((1, 1, 1), x)}, [0])] for x in (1, value)]
         assert simulator.first_non_finite(runs) == expected
+
+
+def test_a_head_of_fixed_length_takes_any_number_of_rows(tmp_path):
+    def function(x):
+        return mb.tanh(x=mb.linear(x=x, weight=random(5, 8)), name="logits")
+
+    package = Package.open(build(tmp_path, function, [tensor(1, 4, 8)]))
+    runs = [[Call({"x": random(1, 4, 8, seed=seed)}, [0, 2, 3])] for seed in (1, 2)]
+    assert_same_but_for_summation_order(torch.cat(list(Simulator(package).logits(runs))), predicted(package, runs))
