@@ -5,19 +5,20 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from convert_cli.compress import budget, grids, inventory
+from convert_cli.compress import budget, grids, inventory, sensitivity, text
 from convert_cli.compress.encoding import Encoder, Trial
 from convert_cli.compress.inventory import Entry
 from convert_cli.compress.layout import Layout
 from convert_cli.compress.options import UNCOMPRESSED, Compression, check_target
 from convert_cli.compress.packed import Packed
 from convert_cli.compress.usage import Usage
-from convert_cli.errors import InputError
+from convert_cli.errors import ConversionError, Error, InputError
 from convert_cli.export.pipeline import Plan
 from convert_cli.package import writer
 from convert_cli.progress import Progress
@@ -57,10 +58,30 @@ def compress(
     weights = inventory.weights_of(plan_for(settings))
     scratch.mkdir(parents=True, exist_ok=True)
     job = _Job(weights, compression, settings, Path(tempfile.mkdtemp(dir=scratch)), progress)
-    usages: Iterator[tuple[str, Usage]] = iter(())
-    for path, usage in usages:
-        job.try_formats(path, usage)
+    if compression.is_calibrated:
+        with _explained():
+            ids = text.tokens(source, compression, progress)
+            plan = plan_for(Settings(length=ids.shape[1]))
+            # A table of positions, for one, is cut down to the length in a fixed-length plan.
+            shapes = {path: [form.shape for form in forms] for path, forms in inventory.weights_of(plan).items()}
+            paths = {path for path, entry in job.entries.items() if shapes.get(path) == [entry.tensor.shape]}
+            for path, usage in sensitivity.usages(plan, ids, paths, scratch, progress):
+                job.try_formats(path, usage)
     return job.finish()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), "")
+        raise ConversionError(
+            f"This model cannot be calibrated. {type(error).__name__}: {reason}",
+            "--calibration none compresses without running it.",
+        ) from error
 
 
 class _Job:

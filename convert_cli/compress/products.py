@@ -1,0 +1,28 @@
+"""Products with a deferred matrix, for statistics that need only a few digits."""
+
+import torch
+from torch import Tensor
+
+from convert_cli.source import deferred
+
+# bf16 is about four times quicker where the processor multiplies it itself, and far slower elsewhere.
+_DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+def forward(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`."""
+    flat = x.reshape(-1, x.shape[-1]).to(_DTYPE)
+    result, start = torch.empty(len(flat), len(weight)), 0
+    for piece in deferred.pieces(weight, _DTYPE):
+        result[:, start : start + len(piece)] = flat @ piece.T
+        start += len(piece)
+    return result.view(*x.shape[:-1], len(weight))
+
+
+def backward(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight`, for a matrix `gradient`."""
+    result, start = torch.zeros(len(gradient), weight.shape[1]), 0
+    for piece in deferred.pieces(weight, _DTYPE):
+        result += gradient[:, start : start + len(piece)].to(_DTYPE) @ piece
+        start += len(piece)
+    return result

@@ -1,0 +1,95 @@
+"""The tokens to calibrate on: the user's text, or text that the model writes itself."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from convert_cli.compress import openings, products
+from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, Compression, calibration_text, too_short
+from convert_cli.progress import Progress
+from convert_cli.source import configuration, deferred
+from convert_cli.source.model import Source
+from convert_cli.source.tokenizer import encode
+
+_LENGTH = 128
+_MOST_TOKENS = 40 * _LENGTH
+# Each step of sampling reads every weight, so many short texts are written side by side.
+_STEPS = 64
+_CANDIDATES = 100
+_EXCERPT_CHARACTERS = 1024
+
+
+def tokens(source: Source, compression: Compression, progress: Progress) -> Tensor:
+    """`[sequences, length]`. Each sequence starts as the tokenizer starts a text."""
+    length = min(_LENGTH, configuration.position_limit(source.config) or _LENGTH)
+    tokenizer, most = source.tokenizer, _MOST_TOKENS // length
+    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    if (text := calibration_text(compression)) is None:
+        stream = [token for written in _sample(source, min(_STEPS, length), start, progress) for token in written]
+    else:
+        stream = [token for part in _excerpts(text) for token in tokenizer.encode(part, add_special_tokens=False)]
+        if len(stream) < LEAST_CALIBRATION_TOKENS:
+            raise too_short(compression)
+    width = length - len(start)
+    count = len(stream) // width
+    firsts = (number * count // min(count, most) * width for number in range(min(count, most)))
+    return torch.tensor([start + stream[first : first + width] for first in firsts])
+
+
+def _excerpts(text: str) -> list[str]:
+    """A long text is sampled from end to end, and most of it is never tokenised."""
+    step = max(_EXCERPT_CHARACTERS, len(text) // 64)
+    if step < 2 * _EXCERPT_CHARACTERS:
+        return [text]
+    return [text[first : first + _EXCERPT_CHARACTERS] for first in range(0, len(text), step)]
+
+
+def _prompts(source: Source, start: list[int], steps: int) -> list[list[int]]:
+    tokenizer = source.tokenizer
+    prompts = [start + tokenizer.encode(text, add_special_tokens=False) for text in openings.DOCUMENTS]
+    if tokenizer.chat_template:
+        chats = [encode(tokenizer, [{"role": "user", "content": text}], "a chat") for text in openings.REQUESTS]
+        # A template with a long preamble would leave the model no room to write.
+        prompts = [chat for chat in chats if len(chat) < steps * 3 // 4] + prompts
+    return [prompt for prompt in prompts if prompt]
+
+
+def _sample(source: Source, steps: int, start: list[int], progress: Progress) -> list[list[int]]:
+    """Texts of `steps` tokens without their `start`. A prompt is fed a token at a time, so none needs padding."""
+    prompts = list(itertools.islice(itertools.cycle(_prompts(source, start, steps)), -(-_MOST_TOKENS // steps)))
+    model, generator = source.load(), torch.Generator().manual_seed(0)
+    accepted = inspect.signature(model.forward).parameters
+    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    texts, cache, stops = [prompt[:1] for prompt in prompts], None, source.stop_ids
+    for step in range(1, steps + len(start)):
+        progress("Writing calibration text", step, steps + len(start))
+        with _QuickProducts():
+            result = model(input_ids=torch.tensor([text[-1:] for text in texts]), use_cache=True, **{cache_name: cache})
+        cache = result[cache_name]
+        drawn = _draw(deferred.whole(result.logits)[:, -1], stops, generator)
+        for text, prompt, token in zip(texts, prompts, drawn, strict=True):
+            text.append(prompt[step] if step < len(prompt) else token)
+    return [text[len(start) :] for text in texts]
+
+
+def _draw(logits: Tensor, stops: Sequence[int], generator: torch.Generator) -> list[int]:
+    logits[:, [token for token in stops if token < logits.shape[1]]] = -torch.inf
+    best, ids = logits.topk(min(_CANDIDATES, logits.shape[1]))
+    # A damaged weight is named later, when it is compressed.
+    picks = torch.multinomial(best.nan_to_num().softmax(-1), 1, generator=generator)
+    return ids.gather(1, picks).flatten().tolist()
+
+
+class _QuickProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.linear or kwargs or not isinstance(args[1], deferred.Deferred):
+            return func(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        result = products.forward(deferred.whole(x), weight)
+        return result if bias is None else result.add_(deferred.whole(bias))
