@@ -31,7 +31,7 @@ _STYLE = {
     "svg.hashsalt": "report",
     "text.parse_math": False,
     "text.color": _COLOURS["text"],
-    "font.size": 10,
+    "font.size": 10.5,
     "axes.edgecolor": _COLOURS["line"],
     "axes.labelcolor": _COLOURS["muted"],
     "axes.spines.top": False,
@@ -62,10 +62,10 @@ def draw(report: Report) -> list[Plot]:
     if any(variant.layers for variant in report.variants):
         plots += [
             ("Error by layer", "The error of each layer's output, relative to the size of PyTorch's.", _errors),
-            ("Peak activation by layer", "The largest magnitude in each layer's output. PyTorch is the band.", _peaks),
+            ("Peak activation by layer", "Each layer's largest output. The grey band is PyTorch's.", _peaks),
         ]
     plots += [
-        ("KL by position", "The highest KL from PyTorch's prediction at each position, over all probes.", _positions),
+        ("KL by position", "The highest KL at each position, over all probes.", _positions),
         ("Size against KL", "Mean KL for each package. A bar marks its limit.", _sizes),
     ]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
@@ -196,7 +196,7 @@ def _series(
 
 def _svg(paint: Callable[[Axes, Report], None], report: Report, title: str, prefix: str) -> str:
     figure = Figure(figsize=(5.2, 2.9))
-    paint(figure.add_axes((0.1, 0.16, 0.88, 0.8)), report)
+    paint(figure.add_axes((0.105, 0.17, 0.875, 0.79)), report)
     file = io.BytesIO()
     figure.savefig(
         file, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"], None)
