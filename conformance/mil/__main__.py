@@ -13,6 +13,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance.mil", description=__doc__)
     parser.add_argument("--sample", type=int, help="run at most this many cases of each test in each precision")
     parser.add_argument("-k", help="run only the tests that match this pytest expression")
+    parser.add_argument("--publish", action="store_true", help="write the figures of a sampled run too")
     options, pytest_options = parser.parse_known_args()
 
     # coremltools reads these as its test modules are imported.
@@ -28,9 +29,9 @@ def main() -> int:
     status = pytest.main(
         [*arguments, "--disable-warnings", "--show-capture=no", "-k", options.k or "", *pytest_options], [plugin]
     )
-    text = figures(plugin.results)
+    text = figures(plugin.results, options.sample)
     print(text)
-    is_whole = options.sample is None and options.k is None and not pytest_options
+    is_whole = (options.sample is None or options.publish) and options.k is None and not pytest_options
     if is_whole and status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         publish(text)
     return status

@@ -33,8 +33,9 @@ _ROWS: dict[str, Callable[[Result], int]] = {
 }
 
 
-def figures(results: Sequence[Result]) -> str:
-    lines = [f"With coremltools {coremltools.__version__}:", "", "| | fp32 | fp16 |", "| --- | ---: | ---: |"]
+def figures(results: Sequence[Result], sample: int | None) -> str:
+    cases = "every case" if sample is None else f"up to {sample} cases of each test (`--sample {sample} --publish`)"
+    lines = [f"With coremltools {coremltools.__version__}, {cases}:", "", "| | fp32 | fp16 |", "| --- | ---: | ---: |"]
     for title, count in _ROWS.items():
         sums = (sum(count(result) for result in results if result.precision == each) for each in ("fp32", "fp16"))
         lines.append(f"| {title} | {' | '.join(f'{total:,}' for total in sums)} |")

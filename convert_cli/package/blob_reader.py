@@ -108,19 +108,21 @@ def unpack(data: np.ndarray, dtype: str, count: int) -> np.ndarray:
     if bits >= 8:
         return data.view(element.numpy)[:count]
     group_bytes, group_elements = math.lcm(bits, 8) // 8, math.lcm(bits, 8) // bits
-    if len(data) % group_bytes:
-        data = np.pad(data, (0, -len(data) % group_bytes))
-    groups = data.reshape(-1, group_bytes)
-    values = np.empty((len(groups), group_elements), np.uint8)
-    for index in range(group_elements):
-        byte, shift = divmod(index * bits, 8)
-        field = groups[:, byte] >> shift
-        if shift + bits > 8:
-            field |= groups[:, byte + 1] * np.uint8(1 << (8 - shift))
-        values[:, index] = field
-    values &= (1 << bits) - 1
+    # Each group of whole bytes is read as a word with a byte for each element, and its fields are spread over those.
+    groups, word = -(-count // group_elements), np.dtype(f"<u{group_elements}")
+    if group_bytes == 1:
+        packed = data[:groups].astype(word)
+    else:
+        padded = np.concatenate([data, np.zeros(word.itemsize, np.uint8)])
+        packed = np.ndarray(groups, word, padded, strides=(group_bytes,)).copy()
+    mask = (1 << bits) - 1
+    spread = packed & mask
+    for index in range(1, group_elements):
+        packed <<= 8 - bits
+        spread |= packed & (mask << 8 * index)
+    values = spread.view(np.uint8)
     if element.numpy is np.int8:
         sign = 1 << (bits - 1)
         values ^= sign
         values -= sign
-    return values.reshape(-1).view(element.numpy)[:count]
+    return values.view(element.numpy)[:count]

@@ -105,7 +105,7 @@ def _type_violation(op: Op, parameters: Any, opset: int) -> str | None:
         try:
             arguments = {}
             for name, values in op.inputs.items():
-                stand_ins = [_stand_in(name, value) for value in values]
+                stand_ins = [_stand_in(op.type, name, value) for value in values]
                 arguments[name] = stand_ins if isinstance(parameters[name], TupleInputType) else stand_ins[0]
             built = getattr(Builder, op.type)(name="op", **arguments)
         except Exception as error:  # the definitions refuse with every kind of exception
@@ -121,7 +121,7 @@ def _type_violation(op: Op, parameters: Any, opset: int) -> str | None:
     return None
 
 
-def _stand_in(parameter: str, value: Value) -> Any:
+def _stand_in(op_type: str, parameter: str, value: Value) -> Any:
     declared = value.type
     dtype = types.string_to_builtin(declared.dtype)
     shape = [get_new_symbol() if size is None else size for size in declared.shape]
@@ -136,8 +136,8 @@ def _stand_in(parameter: str, value: Value) -> Any:
         known = mil_type()
         known.val = array.copy() if shape else str(array) if declared.dtype == "string" else array[()]
     variable = Var(value.name, mil_type, known)
-    if value.data is not None:
-        # matmul takes operands of two dtypes only if one of them comes from a const op.
-        variable._op = Builder.const(val=0).op
+    if value.data is not None and op_type == "matmul":
+        # It takes operands of two dtypes only if one of them comes from a const op.
+        variable._op = Builder.const(val=0, name="stand_in").op
     variable.is_descendant_of_const = value.is_constant
     return variable

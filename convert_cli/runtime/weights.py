@@ -12,6 +12,9 @@ from convert_cli.package.blob_reader import Blob
 from convert_cli.package.value_types import ValueType
 from convert_cli.runtime.rounding import to_tensor
 
+# Decoding takes several passes, which are quickest over a piece that stays in the processor's cache.
+_DECODED_ELEMENTS = 1 << 19
+
 
 class Weight(ABC):
     shape: tuple[int, ...]
@@ -85,6 +88,9 @@ class Decoded(Weight):
 
     def whole(self) -> Tensor:
         return self._decode(**{name: operand.whole() for name, operand in self._operands.items()})
+
+    def pieces(self, elements: int) -> Iterator[tuple[int, Tensor]]:
+        return super().pieces(min(elements, _DECODED_ELEMENTS))
 
     def rows(self, start: int, stop: int) -> Tensor:
         parts = {}

@@ -38,11 +38,12 @@ def constexpr_cast(source_val: Tensor, output_dtype: str) -> Tensor:
 def constexpr_lut_to_dense(indices: Tensor, lut: Tensor, vector_axis: int | None = None) -> Tensor:
     """`lut` is `[blocks along each axis..., entries, vector size]`."""
     counts, (entries, vector) = lut.shape[:-2], lut.shape[-2:]
+    if vector == 1 and counts and counts.numel() == counts[0]:
+        # One palette for each group of rows is the usual form, and needs no arithmetic on the indices.
+        return lut.reshape(-1, entries).gather(1, indices.reshape(counts[0], -1).long()).reshape(indices.shape)
     firsts = torch.arange(0, counts.numel() * entries, entries, dtype=torch.int32).reshape(counts)
     places = _in_blocks(indices, counts).int() + _in_blocks(firsts, counts)
-    if vector == 1:
-        return lut.reshape(-1).index_select(0, places.reshape(-1)).reshape(indices.shape)
-    axis = (vector_axis or 0) % indices.dim()
+    axis = (vector_axis or 0) % max(1, indices.dim())
     vectors = lut.reshape(-1, vector)[places.reshape(indices.shape)]
     return vectors.movedim(-1, axis + 1).flatten(axis, axis + 1)
 
