@@ -4,12 +4,14 @@ At transformers' default initialisation a dropped mask, bias or gain barely move
 until attention is far from uniform, and vectors are moved off 0 and 1. A sliding window is 8 tokens.
 """
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-_TOKENS = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_SIZE = _TOKENS | {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 4096}
+TOKENS = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_SIZE = TOKENS | {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 4096}
 _DENSE = _SIZE | {"intermediate_size": 96, "num_key_value_heads": 2}
 _HEADED = _DENSE | {"head_dim": 16}
 _WINDOWED = _HEADED | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -61,7 +63,7 @@ HYBRIDS = {
         "layer_types": ["linear_attention", "full_attention"] * 2, "linear_key_head_dim": 16,
         "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     },
-    "mamba2": _TOKENS | {
+    "mamba2": TOKENS | {
         "hidden_size": 64, "num_hidden_layers": 4, "num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16,
         "chunk_size": 8,
     },
@@ -87,10 +89,17 @@ def randomise(model):
     return model
 
 
-def build(kind, seed=0, **changes):
+def config(kind, **changes):
+    return AutoConfig.for_model(kind, **copy.deepcopy(ARCHITECTURES.get(kind, _DENSE) | changes))
+
+
+def from_config(config, seed=0):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **ARCHITECTURES.get(kind, _DENSE) | changes)
     return randomise(AutoModelForCausalLM.from_config(config)).eval()
+
+
+def build(kind, seed=0, **changes):
+    return from_config(config(kind, **changes), seed)
 
 
 def save(model, folder, **options):

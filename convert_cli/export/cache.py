@@ -5,13 +5,14 @@ its first argument is a handle: a scalar buffer that is named after the state.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
 from convert_cli.errors import ConversionError
+from convert_cli.export import recurrent
 
 
 @torch.library.custom_op("convert::extend", mutates_args=())
@@ -43,6 +44,18 @@ CORNER = torch.ops.convert.corner.default
 FIRST_SLOT = torch.ops.convert.first_slot.default
 
 
+# swift-transformers knows a stateful model by these names.
+REQUIRED = ("keyCache", "valueCache")
+_KNOWN_LAYERS = (
+    cache_utils.DummyLayer,
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+
 @dataclass(frozen=True)
 class Slots:
     """Where one call writes, and what a layer reads. In a static step the bounds are scalar tensors."""
@@ -61,7 +74,7 @@ class Slots:
 
 class _Layer(cache_utils.CacheLayerMixin):
     def __init__(self, handles: list[torch.Tensor], slots: Slots, corners: tuple[torch.Tensor, ...], like: Any) -> None:
-        super().__init__()
+        cache_utils.CacheLayerMixin.__init__(self)
         self.handles, self.slots, self.corners = handles, slots, corners
         self.is_initialized, self.is_sliding = True, like.is_sliding
 
@@ -82,6 +95,11 @@ class _Layer(cache_utils.CacheLayerMixin):
         return -1
 
 
+class _HybridLayer(_Layer, recurrent.Layer):
+    def __init__(self, attention: _Layer, recurrence: recurrent.Layer) -> None:
+        vars(self).update(vars(recurrence) | vars(attention))
+
+
 class States(torch.nn.Module):
     """The handles of a model's states. transformers' own cache for the model tells which layers keep one."""
 
@@ -90,27 +108,45 @@ class States(torch.nn.Module):
         self.config = config
         self.names: dict[int, list[str]] = {}
         self.windows: dict[int, int] = {}
-        for number, layer in enumerate(cache_utils.DynamicCache(config=config).layers):
-            if type(layer) is cache_utils.DummyLayer:
-                continue
-            if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+        self.recurrent: dict[int, dict[tuple[str, int], recurrent.Kept]] = {}
+        for number, layer in enumerate(self.stock_cache().layers):
+            if type(layer) not in _KNOWN_LAYERS:
                 raise ConversionError(
                     f"Layer {number} keeps a kind of cache ({type(layer).__name__}) that has no stateful form here.",
                     "Give --length N for a fixed-length package.",
                 )
-            # swift-transformers knows a stateful model by the first two names.
-            suffix = f"_{number}" if self.names else ""
-            self.names[number] = [f"keyCache{suffix}", f"valueCache{suffix}"]
-            if layer.is_sliding and layer.sliding_window < capacity:
-                self.windows[number] = layer.sliding_window
+            if isinstance(layer, cache_utils.LinearAttentionLayer):
+                self.recurrent[number] = {}
+            if isinstance(layer, cache_utils.DynamicLayer):
+                self.names[number] = [f"{name}_{number}" if self.names else name for name in REQUIRED]
+                if layer.is_sliding and layer.sliding_window < capacity:
+                    self.windows[number] = layer.sliding_window
         for name in ["slotZeroUsed", *(name for pair in self.names.values() for name in pair)]:
             self.register_buffer(name, torch.zeros(()))
 
-    def cache(self, slots: Mapping[int | None, Slots]) -> Any:
-        """`slots` is keyed by the sliding window, with None for the layers that see everything."""
+    def stock_cache(self) -> Any:
+        return cache_utils.DynamicCache(config=self.config)
+
+    def add_recurrent(self, used: Any) -> None:
+        """`used` is a stock cache after a call. Without attention, the first two states take the required names."""
+        spare = iter(() if self.names else REQUIRED)
+        for number, states in self.recurrent.items():
+            for key, kept in recurrent.kept_by(used.layers[number], number).items():
+                states[key] = replace(kept, name=next(spare, kept.name))
+                self.register_buffer(states[key].name, torch.zeros(()))
+
+    def cache(self, slots: Mapping[int | None, Slots], continues: torch.Tensor | None = None) -> Any:
+        """`slots` is keyed by the sliding window, with None for the layers that see everything.
+
+        `continues` is 0 if the call starts a text, and otherwise 1.
+        """
         corners = {window: reach.corners() for window, reach in slots.items()}
-        cache = cache_utils.DynamicCache(config=self.config)
+        cache = self.stock_cache()
         for number, names in self.names.items():
             window, handles = self.windows.get(number), [self.get_buffer(name) for name in names]
             cache.layers[number] = _Layer(handles, slots[window], corners[window], like=cache.layers[number])
+        for number, states in self.recurrent.items():
+            held = {key: (self.get_buffer(kept.name), kept) for key, kept in states.items()}
+            layer = recurrent.Layer(held, continues, slots[None].begin)
+            cache.layers[number] = _HybridLayer(cache.layers[number], layer) if number in self.names else layer
         return cache

@@ -9,7 +9,21 @@ from torch.fx import Graph, Node
 
 import coreml_patches
 from convert_cli.errors import ConversionError, Error
-from convert_cli.export import attention, constants, rotary, sections, sizes, static, steps, stream, tables, tracing
+from convert_cli.export import (
+    attention,
+    constants,
+    empties,
+    experts,
+    rotary,
+    scans,
+    sections,
+    sizes,
+    static,
+    steps,
+    stream,
+    tables,
+    tracing,
+)
 from convert_cli.export.sections import Section
 from convert_cli.settings import Settings
 
@@ -42,11 +56,12 @@ def export(model: torch.nn.Module, settings: Settings, function: str = "main") -
     """A step's whole graph, whose placeholders are the function's inputs. The model is used up."""
     step = _step(model, settings, function)
     with torch.no_grad():
-        with _explained(stateful=bool(settings.context)):
+        with _explained(stateful=bool(settings.context)), scans.replaced(model):
             traced = tracing.trace(step)
             if isinstance(step, steps.Stateful):
                 sizes.check_guards(step, _user_inputs(traced.program))
             program = coreml_patches.prepare(traced.program)
+        empties.remove(program.graph)
         attention.rewrite(program.graph)
         graph = tracing.unroll(program, traced)
         inputs = graph.find_nodes(op="placeholder")
@@ -55,6 +70,7 @@ def export(model: torch.nn.Module, settings: Settings, function: str = "main") -
         for node, name in zip(inputs, step.input_names, strict=False):
             node.target = name
         constants.fold(graph)
+        experts.rewrite(graph)
         if isinstance(step, static.Static):
             rotary.tabulate(graph, inputs[1], step.count, step.slots)
     return graph

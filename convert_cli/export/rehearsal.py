@@ -145,21 +145,27 @@ def _frozen(value: Any, describe: Callable[[torch.Tensor], Any]) -> Any:
     return repr(value)
 
 
-def find_repeats(step: Step, layers: dict[str, torch.nn.Module]) -> dict[str, Repeat]:
-    """The step runs at its largest sizes, where a window or a limit that differs by layer shows."""
-    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-    recorder = _Recorder(step, fake_mode)
+@contextmanager
+def faked(step: Step, fake_mode: FakeTensorMode | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         # Modules that remember a tensor must not carry a fake one into the export.
         for module in step.modules():
             stack.enter_context(mock.patch.dict(module.__dict__))
             stack.enter_context(mock.patch.dict(module._buffers))
-        try:
-            with intercepted(layers, recorder.layer), fake_mode, recorder:
-                step(*step.example(largest=True))
-        except Exception:
-            # torch.export copes with more than fake tensors do, and explains what it cannot.
-            return {}
+        with fake_mode or FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+
+
+def find_repeats(step: Step, layers: dict[str, torch.nn.Module]) -> dict[str, Repeat]:
+    """The step runs at its largest sizes, where a window or a limit that differs by layer shows."""
+    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+    recorder = _Recorder(step, fake_mode)
+    try:
+        with intercepted(layers, recorder.layer), faked(step, fake_mode), recorder:
+            step(*step.example(largest=True))
+    except Exception:
+        # torch.export copes with more than fake tensors do, and explains what it cannot.
+        return {}
 
     originals: dict[Any, str] = {}
     repeats = {}

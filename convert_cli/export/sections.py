@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convert_cli.export import constants
+from convert_cli.export.recurrent import RECALL, STORE
 from convert_cli.export.tracing import LAYER_OUTPUT
 from convert_cli.source.deferred import Deferred
 
@@ -52,7 +53,7 @@ def cut(graph: Graph, most_weights: int | None = None) -> tuple[Section, ...]:
 def _weightless(graph: Graph) -> dict[Node, None]:
     found: dict[Node, None] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and node.target is not LAYER_OUTPUT:
+        if node.op == "call_function" and node.target not in (LAYER_OUTPUT, RECALL, STORE):
             sources = (source for source in node.all_input_nodes if source.op != "placeholder")
             if all(source in found or _is_plain_constant(source) for source in sources):
                 found[node] = None
@@ -66,14 +67,17 @@ def _is_plain_constant(node: Node) -> bool:
 def _bounded(nodes: list[Node], layer: str | None, hidden: Node | None, most: int | None) -> Iterator[_Run]:
     part: list[Node] = []
     held: dict[Node, int] = {}
+    # A state belongs to one section, so no cut falls between its read and its write.
+    open_states = 0
     for node in nodes:
         tensors = {source: constants.value(source) for source in node.all_input_nodes}
         needed = {source: tensor.numel() for source, tensor in tensors.items() if isinstance(tensor, Deferred)}
-        if most and held and needed.keys() - held.keys() and sum((held | needed).values()) > most:
+        if most and held and not open_states and needed.keys() - held.keys() and sum((held | needed).values()) > most:
             yield part, None, None
             part, held = [], {}
         part.append(node)
         held |= needed
+        open_states += (node.target is RECALL) - (node.target is STORE)
     yield part, layer, hidden if hidden in part else None
 
 

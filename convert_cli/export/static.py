@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from convert_cli.errors import ConversionError
 from convert_cli.export.cache import Slots, States
 from convert_cli.export.steps import Step, cache_argument
 
@@ -19,6 +20,11 @@ class Static(Step):
         super().__init__(model, last_logits and count > 1)
         self.count, self.slots = count, slots
         self.states = States(model.config, slots)
+        if self.states.recurrent:
+            raise ConversionError(
+                "--static pads a short chunk, and this model's convolution or recurrent states would keep the padding.",
+                "Leave out --static.",
+            )
         self.input_names = ("inputIds", "position", "tokenCount")[: 2 + self.last_logits]
 
     def forward(self, ids: torch.Tensor, position: torch.Tensor, real: torch.Tensor | None = None) -> torch.Tensor:

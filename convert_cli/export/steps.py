@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ class Step(torch.nn.Module):
 
     def dynamic_shapes(self) -> Any:
         return None
+
+    def add_states(self, faked: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Adds the states whose shapes only a run of the model tells. Inside `faked()` it runs on fake tensors."""
 
 
 def cache_argument(model: Any) -> str:
@@ -73,19 +77,28 @@ class Stateful(Step):
         self.states = States(model.config, context + 1)
         self.windows = sorted(set(self.states.windows.values()))
 
+    def add_states(self, faked: Callable[[], AbstractContextManager[Any]]) -> None:
+        if self.states.recurrent:
+            used = self.states.stock_cache()
+            with faked():
+                ids = torch.ones(1, 2, dtype=torch.long)
+                self.model(input_ids=ids, use_cache=True, **{cache_argument(self.model): used})
+            self.states.add_recurrent(used)
+
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, spans: list[torch.Tensor]) -> torch.Tensor:
         count, end = ids.shape[1], mask.shape[3]
         begin = end - count
         first = FIRST_SLOT(self.states.slotZeroUsed, begin)
         seen = {None: end} | {window: span.shape[0] for window, span in zip(self.windows, spans, strict=True)}
         reach = {window: Slots(begin, end, end - span, span) for window, span in seen.items()}
+        continues = (first < begin).float() if self.states.recurrent else None
         return self.logits(
             lambda: torch.full([1], count - 1),
             input_ids=ids.long(),
             attention_mask=(torch.arange(end) >= first).long()[None],
             position_ids=(torch.arange(count) + (begin - first))[None],
             use_cache=True,
-            **{cache_argument(self.model): self.states.cache(reach)},
+            **{cache_argument(self.model): self.states.cache(reach, continues)},
         )
 
     def example(self, largest: bool = False) -> tuple[Any, ...]:

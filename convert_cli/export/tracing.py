@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.utils import _pytree
 
-from convert_cli.export.rehearsal import Repeat, find_repeats, intercepted, tensors_in
+from convert_cli.export.rehearsal import Repeat, faked, find_repeats, intercepted, tensors_in
 from convert_cli.export.steps import Step
 from convert_cli.source.model import layers
 
@@ -45,6 +45,8 @@ class Traced:
 
 def trace(step: Step) -> Traced:
     tensors = _stand_in(step)
+    step.add_states(lambda: faked(step))
+    tensors |= {path: handle for path, handle in step.named_buffers() if path not in tensors}
     stack = layers(step)
     repeats = find_repeats(step, stack)
     used = {repeat.original: repeat.arguments for repeat in repeats.values()}

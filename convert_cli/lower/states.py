@@ -1,11 +1,14 @@
 """Lowers the cache's ops to the pattern that `ct.convert` emits for a buffer: read, update a slice, write, read."""
 
+import math
+
 import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
 from convert_cli.export.cache import CORNER, EXTEND, FIRST_SLOT
+from convert_cli.export.recurrent import RECALL, STORE
 from convert_cli.settings import STATE_ALIGNMENT
 from coreml_patches import lowers
 
@@ -16,8 +19,36 @@ def shape(handle: Node, slots: int) -> tuple[int, ...]:
     user = next(iter(handle.users))
     if user.target is FIRST_SLOT:
         return 1, STATE_ALIGNMENT
+    if user.target in (RECALL, STORE):
+        return _aligned(tuple(user.meta["val"].shape))
     batch, heads, _, size = user.meta["val"].shape
     return batch, heads, slots, size
+
+
+def _aligned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A state of an odd shape is kept flat, and padded."""
+    if any(size % STATE_ALIGNMENT == 0 for size in shape[-2:]):
+        return shape
+    return 1, math.ceil(math.prod(shape) / STATE_ALIGNMENT) * STATE_ALIGNMENT
+
+
+@lowers(RECALL)
+def recall(node: Node, state: Var, continues: Var, shape: list[int]) -> Var:
+    held = mb.read_state(input=state)
+    if held.shape != tuple(shape):
+        held = mb.reshape(x=mb.slice_by_size(x=held, begin=[0, 0], size=[1, math.prod(shape)]), shape=shape)
+    return mb.mul(x=mb.cast(x=held, dtype="fp32"), y=continues)
+
+
+@lowers(STORE)
+def store(node: Node, state: Var, value: Var) -> Var:
+    shape = tuple(node.meta["val"].shape)
+    # MIL does not work out that the end of a flexible tensor has a fixed size.
+    held = mb.reshape(x=mb.cast(x=value, dtype="fp16"), shape=shape if state.shape == shape else [1, math.prod(shape)])
+    if held.shape != state.shape:
+        held = mb.pad(x=held, pad=[0, state.shape[1] - held.shape[1]], constant_val=np.float16(0))
+    mb.coreml_update_state(state=state, value=held)
+    return value
 
 
 @lowers(EXTEND)

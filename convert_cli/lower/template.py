@@ -1,5 +1,6 @@
 """Lowers one section to serialised MIL in which weights are numbered slots."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ import coreml_patches
 from convert_cli.errors import ConversionError
 from convert_cli.export import constants
 from convert_cli.export.sections import Section
-from convert_cli.lower import passes, slots, states
+from convert_cli.lower import experts, passes, scans, slots, states  # noqa: F401  (they record their lowerings)
 from convert_cli.settings import Settings
 from coreml_patches.ops.dtypes import mil_name
 
@@ -89,6 +90,7 @@ def lower(section: Section, edges: tuple[Edge, ...], settings: Settings) -> Temp
 
     exporter = _Exporter(program, settings.specification)
     serialised = exporter.convert_function(function, opset(settings.specification))
+    _lift_constants(serialised.block_specializations[serialised.opset])
     origins = {
         var.name: int(scope[0])
         for op in function.operations
@@ -97,6 +99,25 @@ def lower(section: Section, edges: tuple[Edge, ...], settings: Settings) -> Temp
     }
     numbers = {op.outputs[0].name: int(op.number.val) for op in function.operations if op.op_type == slots.SLOT}
     return Template(serialised, tuple(map(_edge, function.outputs)), numbers, exporter.arrays, origins)
+
+
+def _lift_constants(block: Any) -> None:
+    """Moves the constants of loops out of them, to where the stitcher stores and shares constants."""
+    if not any(op.blocks for op in block.operations):
+        return
+    ordered = []
+    for op in block.operations:
+        for inner in op.blocks:
+            _lift_constants(inner)
+            ordered += [copy.deepcopy(each) for each in inner.operations if each.type == "const"]
+            _set_operations(inner, [copy.deepcopy(each) for each in inner.operations if each.type != "const"])
+        ordered.append(copy.deepcopy(op))
+    _set_operations(block, ordered)
+
+
+def _set_operations(block: Any, operations: list[Any]) -> None:
+    del block.operations[:]
+    block.operations.extend(operations)
 
 
 def _placeholder(node: Node, edge: Edge, symbols: dict[str, Any]) -> Any:

@@ -1,0 +1,120 @@
+"""Tells a router's near tie from a fault.
+
+Rounding may send a token to another expert than PyTorch does, and the logits then part by far more than rounding. So
+the reference runs again, and takes the package's experts wherever its own scores put them within a tie of its own
+choice. Its scores, weights and code stay its own, no position is excused, and any other choice still fails.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from convert_cli.package.reader import Package
+from convert_cli.parity.probes import Probe
+from convert_cli.parity.reference import Reference
+from convert_cli.runtime.interface import Run, Watcher
+
+_CHOOSERS = {"topk": 1, "reduce_argmax": 0}
+
+
+class RouterWatch:
+    """Collects the package's choices from the runtime. The n-th in each function belongs to the same router."""
+
+    def __init__(self, package: Package, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
+        self._probes, self._runs = probes, runs
+        self._routers = {
+            op.outputs[_CHOOSERS[op.type]].name: number
+            for function in package.functions.values()
+            for number, op in enumerate(op for op in function.body.ops if op.type in _CHOOSERS)
+        }
+        # By router, and then by run and call: `[tokens, choices]`.
+        self._chosen: dict[int, dict[tuple[int, int], Tensor]] = defaultdict(dict)
+        # How many choices `followed` took from the package, against the reference's own.
+        self.ties = 0
+
+    def watchers(self) -> dict[str, Watcher]:
+        return {name: self._watcher(router) for name, router in self._routers.items()}
+
+    def _watcher(self, router: int) -> Watcher:
+        def watch(run: int, call: int, indices: Tensor) -> None:
+            tokens = self._runs[run][call].feed["inputIds"].size
+            if indices.numel() % tokens == 0:
+                self._chosen[router][run, call] = indices.reshape(tokens, -1).long()
+
+        return watch
+
+    def followed(self, reference: Reference, tie_margin: float) -> Reference:
+        """Call it once the runtime has given its first logits."""
+        if not self._chosen or reference.rerun is None:
+            return reference
+        return reference.rerun(lambda batch, width: _Following(self, self._tables(batch, width), tie_margin))
+
+    def advice(self, reference: Reference) -> list[str]:
+        """For a failure that a near tie may explain."""
+        if not self._routers or (self._chosen and reference.rerun):
+            return []
+        return [
+            "This model routes tokens to experts, and rounding may have broken a near tie. "
+            "Only --runtime simulator, with the model itself, tells that from a fault."
+        ]
+
+    def _tables(self, batch: list[int], width: int) -> list[Tensor]:
+        """Each router's choices for a batch of probes, as `[probes * width, choices]`. Past a probe's end they are -1."""
+        tables = []
+        for router in sorted(self._chosen):
+            calls = self._chosen[router]
+            counts = {part.shape[1] for part in calls.values()}
+            if len(counts) > 1 or len(calls) < sum(map(len, self._runs)):
+                continue
+            table = torch.full((len(batch), width, counts.pop()), -1)
+            for member, run in enumerate(batch):
+                probe = self._probes[run]
+                for call, (start, stop) in enumerate(itertools.pairwise((0, *(probe.stops or [len(probe.ids)])))):
+                    table[member, start:stop] = calls[run, call][: stop - start]
+            tables.append(table.flatten(0, 1))
+        return tables
+
+
+class _Following(TorchFunctionMode):
+    """Pairs the model's choices with the package's in order. A wrong pairing is safe: it gives no near ties."""
+
+    def __init__(self, watch: RouterWatch, tables: list[Tensor], tie_margin: float) -> None:
+        super().__init__()
+        self._watch, self._tables, self._tie_margin = watch, tables, tie_margin
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if not (name in ("topk", "argmax") or (name == "max" and isinstance(result, tuple))) or not self._tables:
+            return result
+        scores, own = args[0], result if name == "argmax" else result[1]
+        if own.numel() != self._tables[0].numel():
+            return result
+        theirs, rows = self._tables.pop(0), scores.shape[:-1]
+        if own.shape not in (rows, (*rows, own.shape[-1])):
+            return result
+        chosen = self._choose(scores, own.reshape(*rows, -1), theirs.reshape(*rows, -1))
+        if name == "argmax":
+            return chosen.view(own.shape)
+        return type(result)((scores.gather(-1, chosen).view(own.shape), chosen.view(own.shape)))
+
+    def _choose(self, scores: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
+        ordered = theirs.sort().values
+        is_valid = (ordered[..., 0] >= 0) & (ordered[..., -1] < scores.shape[-1]) & (ordered.diff() > 0).all(-1)
+        theirs = theirs.where(is_valid[..., None], own)
+        # They are a best choice, give or take a tie, if nothing left out beats anything taken by more than that.
+        taken, left_out = scores.gather(-1, theirs), scores.scatter(-1, theirs, -torch.inf)
+        tie = self._tie_margin * _magnitude(scores)
+        follows = (left_out.amax(-1) <= taken.amin(-1) + tie) & (theirs.sort().values != own.sort().values).any(-1)
+        self._watch.ties += int(follows.sum())
+        return theirs.where(follows[..., None], own)
+
+
+def _magnitude(scores: Tensor) -> Tensor:
+    """Of each row, without the scores that a mask has hidden."""
+    return scores.abs().where(scores.abs() < 1e4, 0).amax(-1)
