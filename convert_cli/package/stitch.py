@@ -112,7 +112,7 @@ class Stitcher:
         self.layers: list[tuple[str, str | None]] = []
 
     def stitch(self, part: range) -> Stitched:
-        """Call this for each part in order. Each starts with its own copy of the first section, which has no weights."""
+        """Call this for each part in order. Each starts with its own copy of the weightless first section."""
         sections = self._plan.sections
         result = Stitched(MIL_pb2.Function(opset=self._lowered.templates[0].function.opset))
         made = {node for number in (0, *part) for node in sections[number].outputs}

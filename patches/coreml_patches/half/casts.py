@@ -1,6 +1,6 @@
 """Repairs to the passes that narrow a program to 16 bits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from unittest import mock
 
@@ -29,14 +29,16 @@ _stock_should_cast = add_int16_cast.should_cast_parameter
 
 
 class _Half(FP16ComputePrecision):
-    def __init__(self, exact_inputs: Collection[Var]) -> None:
-        super().__init__()
+    def __init__(self, exact_inputs: Collection[Var], narrows: Callable[[Operation], bool] | None) -> None:
+        super().__init__(op_selector=narrows)
         self.exact = set(exact_inputs)
 
 
-def narrow(program: Program, exact_inputs: Collection[Var] = ()) -> set[Var]:
+def narrow(
+    program: Program, exact_inputs: Collection[Var] = (), narrows: Callable[[Operation], bool] | None = None
+) -> set[Var]:
     """`add_fp16_cast` for a part of a model. Takes and returns the values that must cross its edges in fp32."""
-    half = _Half(exact_inputs)
+    half = _Half(exact_inputs, narrows)
     half(program)
     return half.exact
 
