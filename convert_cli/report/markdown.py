@@ -57,7 +57,7 @@ def _blocks(report: Report) -> Iterator[str]:
 def _diagnosis(variant: Variant) -> str:
     parts = [
         f"#### {_code(visible(variant.name))} failed",
-        _bullets([*sentences.failures(variant, _FAILURES), *sentences.causes(variant)]),
+        _bullets([*sentences.causes(variant), *sentences.failures(variant, _FAILURES)]),
     ]
     if variant.advice:
         parts += ["What to try:", _bullets([visible(advice)] for advice in variant.advice)]

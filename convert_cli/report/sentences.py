@@ -1,6 +1,8 @@
 """The sentences that the forms share. They keep our words apart from the names and tokens that they quote."""
 
 from collections.abc import Sequence
+from itertools import chain, groupby, islice, zip_longest
+from operator import attrgetter
 
 from convert_cli.parity.record import Failure, Limits, Report, Variant
 from convert_cli.report import numbers
@@ -53,8 +55,10 @@ def failure(broken: Failure) -> Sentence:
 
 
 def failures(variant: Variant, count: int) -> list[Sentence]:
-    """The first failures, and how many more there are."""
-    lines = [failure(broken) for broken in variant.failures[:count]]
+    """Some failures, each probe's first before any probe's second, and how many more there are."""
+    by_probe = (list(group) for _, group in groupby(variant.failures, attrgetter("probe")))
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_probe)))
+    lines = [failure(broken) for broken in islice(in_turn, count)]
     if len(variant.failures) > count:
         lines.append((f"{numbers.counted(len(variant.failures) - count, 'more failure')} not shown.",))
     return lines

@@ -46,15 +46,15 @@ def _probes(variant: Variant) -> Iterator[RenderableType]:
         yield Text(others, "dim")
     yield Text(
         f"\n{visible(variant.name)}, {numbers.size(variant.bytes)}: {sentences.coverage(variant)}\n"
-        f"argmax agreement {numbers.share(variant.argmax_agreement)}, "
-        f"top-{variant.top_k} overlap {numbers.overlap(variant.top_k_overlap, variant.top_k)}, "
+        f"argmax {numbers.share(variant.argmax_agreement)}, "
+        f"top-{variant.top_k} {numbers.overlap(variant.top_k_overlap, variant.top_k)}, "
         f"max abs diff {numbers.magnitude(variant.max_abs_diff)}, mean KL {numbers.magnitude(variant.mean_kl)}"
     )
 
 
 def _diagnosis(variant: Variant) -> Iterator[RenderableType]:
     yield Text.assemble("\n", (f"{visible(variant.name)} failed", _STYLES["fail"]))
-    yield _bullets([*sentences.failures(variant, _FAILURES), *sentences.causes(variant)])
+    yield _bullets([*sentences.causes(variant), *sentences.failures(variant, _FAILURES)])
     if variant.advice:
         yield Text("What to try", "bold")
         yield _bullets([visible(advice)] for advice in variant.advice)

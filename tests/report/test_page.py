@@ -123,7 +123,7 @@ def test_a_click_opens_a_prompt_and_its_gaps_are_counted(show):
     page = show(report(passing(probes=(probe(kl=1e-4), sparse))))
     assert not page.locator(".gap").is_visible()
     page.locator("summary", has_text="long").click()
-    assert page.locator(".gap").inner_text() == "2,046 tokens not compared"
+    assert page.locator(".gap").inner_text() == "+2046"
 
 
 def test_outside_text_makes_no_elements(show):

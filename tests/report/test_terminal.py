@@ -6,6 +6,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from convert_cli.parity.record import Failure
 from convert_cli.report import numbers, terminal
 from tests.report.records import MARKUP, failing, passing, probe, report, with_text
 
@@ -45,6 +46,13 @@ def test_a_failure_says_where_and_what_to_try():
     assert "First layer that departs from PyTorch: 2, model.layers.2" in text
     assert "First op that overflowed: pow (output pow_3) in model.layers.2.input_layernorm" in text
     assert "What to try - Convert with `--precision fp32`." in text
+
+
+def test_of_many_failures_each_probe_has_one_shown():
+    failures = tuple(Failure(name, f"reason {number}", 0, "a") for name in "abcd" for number in range(3))
+    text = printed(report(failing(failures=failures)))
+    assert re.findall(r"(\w): reason (\d)", text) == [("a", "0"), ("b", "0"), ("c", "0"), ("d", "0"), ("a", "1")]
+    assert "7 more failures not shown." in text
 
 
 def test_layer_zero_can_be_the_first_to_depart():
