@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from coreml_patches import frontend, mil_passes, named_ops, stock
+from coreml_patches import frontend, mil_passes, mil_types, named_ops, stock
 from coreml_patches.half import casts
 
 
@@ -17,6 +17,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (stock.IRNode, "from_exir_node", staticmethod(frontend.read_node)),
         (stock.HANDLERS, "_cast", named_ops.cast_number),
         *mil_passes.REPLACEMENTS,
+        *mil_types.REPLACEMENTS,
     ]
 
 

@@ -1,4 +1,4 @@
-"""Ops on sliding windows, one axis at a time, so that no size need be static and no tensor gains an axis."""
+"""Ops on sliding windows, one axis at a time, so that no size need be static."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from coreml_patches.limits import MAX_RANK
 from coreml_patches.ops.images import Ints, per_axis
 
 aten = torch.ops.aten
@@ -22,25 +23,21 @@ class _Windows:
     inside: Tensor  # whether the place belongs to the window and to the axis
 
     def read(self, x: Tensor, outside: float) -> Tensor:
-        """[everything else, window, place]."""
-        return torch.where(self.inside, self._rows(x)[:, self.positions], outside)
+        """`x` with its axis as two: the window, and then the place, which is at `self.axis`."""
+        return torch.where(self.along(self.inside), aten.index(x, self._index(x)), outside)
 
     def spread(self, x: Tensor) -> Tensor:
         """Add each window's value to all of its places."""
-        values = torch.where(self.inside, self._rows(x)[:, :, None], 0)
-        rows = aten.index_put(values.new_zeros(values.shape[0], self.size), [None, self.positions], values, True)
-        return self.restore(rows, x)
+        values = torch.where(self.along(self.inside), x.unsqueeze(self.axis), 0)
+        shape = list(x.shape)
+        shape[self.axis] = self.size
+        return aten.index_put(x.new_zeros(shape), self._index(x), values, True)
 
-    def _rows(self, x: Tensor) -> Tensor:
-        moved = x.movedim(self.axis, -1).contiguous()
-        return moved.view(math.prod(moved.shape[:-1]), moved.shape[-1])
-
-    def restore(self, rows: Tensor, like: Tensor) -> Tensor:
-        others = like.movedim(self.axis, -1).shape[:-1]
-        return rows.contiguous().view(*others, rows.shape[1]).movedim(-1, self.axis).contiguous()
+    def _index(self, x: Tensor) -> list[Tensor | None]:
+        return [*[None] * (x.dim() + self.axis), self.positions]
 
     def along(self, per_window: Tensor) -> Tensor:
-        return per_window[(slice(None), *[None] * (-self.axis - 1))]
+        return per_window[(..., *[None] * (-self.axis - 1))]
 
 
 def _windows(axis: int, size: int, starts: Tensor, ends: Tensor, width: int, dilation: int = 1) -> _Windows:
@@ -83,10 +80,20 @@ def _averaging(
     return all_windows, counted if divisor is None else divisor
 
 
+def _planes(x: Tensor) -> Tensor:
+    """`x` with room for the axis that reading a window adds."""
+    return x.flatten(0, 1) if x.dim() == MAX_RANK else x
+
+
+def _batched_like(planes: Tensor, x: Tensor) -> Tensor:
+    return planes.unflatten(0, x.shape[:2]) if x.dim() == MAX_RANK else planes
+
+
 def _total(x: Tensor, all_windows: Sequence[_Windows]) -> Tensor:
+    planes = _planes(x)
     for windows in all_windows:
-        x = windows.restore(windows.read(x, 0).sum(2), x)
-    return x
+        planes = windows.read(planes, 0).sum(windows.axis)
+    return _batched_like(planes, x)
 
 
 def average(
@@ -129,10 +136,8 @@ def _adaptive(axis: int, size: int, count: int) -> _Windows:
 
 
 def adaptive_average(x: Tensor, output_size: Ints) -> Tensor:
-    for axis, count in enumerate(output_size, -len(output_size)):
-        windows = _adaptive(axis, x.shape[axis], count)
-        x = _total(x, [windows]) / windows.along(windows.inside.sum(1))
-    return x
+    all_windows = [_adaptive(axis, x.shape[axis], count) for axis, count in enumerate(output_size, -len(output_size))]
+    return _total(x, all_windows) / math.prod(windows.along(windows.inside.sum(1)) for windows in all_windows)
 
 
 def adaptive_average_backward(gradient: Tensor, x: Tensor) -> Tensor:
@@ -152,28 +157,27 @@ def maximum(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     lowest = -math.inf if x.is_floating_point() else max(torch.iinfo(x.dtype).min, torch.iinfo(torch.int32).min)
-    area = x.shape[-axes:]
-    indices = torch.arange(math.prod(area)).view(area).expand(x.shape)
-    # Going from the last axis to the first finds the first of equal elements, as PyTorch does.
-    for axis, *setting in reversed(_settings(axes, kernel_size, stride, padding, dilation)):
-        windows = _sliding(axis, x.shape[axis], _count(x.shape[axis], *setting, ceil_mode), *setting)  # type: ignore[call-arg, arg-type]
-        values = windows.read(x, lowest)
-        best = values.amax(2, keepdim=True)
-        winners = windows.inside & ((values == best) | (values != values))
-        nowhere = torch.iinfo(torch.int32).max
-        indices = windows.restore(torch.where(winners, windows.read(indices, nowhere), nowhere).amin(2), x)
-        x = windows.restore(best.squeeze(2), x)
-    return x, indices
+    nowhere = torch.iinfo(torch.int32).max
+    area, best = x.shape[-axes:], _planes(x)
+    indices = torch.arange(math.prod(area)).view(area)
+    # The least index among equal elements is the first, which PyTorch returns.
+    for axis, kernel, step, margin, gap in _settings(axes, kernel_size, stride, padding, dilation):
+        size = x.shape[axis]
+        windows = _sliding(axis, size, _count(size, kernel, step, margin, gap, ceil_mode), kernel, step, margin, gap)
+        values = windows.read(best, lowest)
+        best = values.amax(axis)
+        winners = (values == best.unsqueeze(axis)) | (values != values)
+        indices = torch.where(winners, windows.read(indices, nowhere), nowhere).amin(axis)
+    return _batched_like(best, x), _batched_like(indices, x)
 
 
 def col2im(
     columns: Tensor, output_size: Ints, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
 ) -> Tensor:
+    settings = _settings(2, kernel_size, stride, padding, dilation)
     down, across = (
-        _sliding(axis, size, _count(size, *setting, False), *setting)  # type: ignore[call-arg, arg-type]
-        for size, (axis, *setting) in zip(
-            output_size, _settings(2, kernel_size, stride, padding, dilation), strict=True
-        )
+        _sliding(axis, size, _count(size, kernel, step, margin, gap, False), kernel, step, margin, gap)
+        for size, (axis, kernel, step, margin, gap) in zip(output_size, settings, strict=True)
     )
     # [kernel row, kernel column, window row, window column], which is the order of `columns`.
     rows, cols = (slice(None), None, slice(None), None), (None, slice(None), None, slice(None))

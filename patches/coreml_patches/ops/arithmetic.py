@@ -104,6 +104,9 @@ def remainder(node: Node, a: Operand, b: Operand) -> Var:
 @lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)
 def power(node: Node, a: Operand, b: Operand) -> Var:
     x, y = operands(node, a, b)
+    # PyTorch takes these two for roots, which differ from powers at -inf and -0.0. Adding -0.0 changes nothing.
+    if isinstance(b, float) and abs(b) == 0.5:
+        return mb.sqrt(x=x) if b > 0 else mb.rsqrt(x=x, epsilon=scalar(-0.0, dtype_of(x)))
     if dtype_of(x).is_floating_point or (y.val is not None and (y.val >= 0).all()):
         return mb.pow(x=x, y=y)
     # An integer to a negative power is 0, unless it is 1 or -1.

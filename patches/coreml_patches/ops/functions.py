@@ -7,7 +7,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Var
 from torch.fx import Node
 
-from coreml_patches.ops.arithmetic import operands, scaled, truncated
+from coreml_patches.ops.arithmetic import operands, power, scaled, truncated
 from coreml_patches.ops.dtypes import cast, dtype_of, scalar
 from coreml_patches.ops.shapes import choose
 from coreml_patches.registry import lowers
@@ -33,7 +33,7 @@ def _is_negative(x: Var) -> Var:
 
 @lowers(aten.rsqrt.default)
 def rsqrt(node: Node, x: Var) -> Var:
-    return mb.rsqrt(x=cast(x, dtype_of(node)), epsilon=scalar(0, dtype_of(node)))
+    return power(node, x, -0.5)
 
 
 @lowers(aten.log.default)

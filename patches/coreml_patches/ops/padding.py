@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def spread(x: Var, axis: int, start: Size, step: int, size: Size, background: Var) -> Var:
-    """`x` at `start`, `start + step`, ... of an axis of `size`, and `background` between. What falls outside is lost."""
+    """`x` at `start`, `start + step`, ... of an axis of `size`, and `background` between. The rest is cut off."""
     offsets = minus(counting(size), start)
     nearest = offsets if step == 1 else mb.floor_div(x=offsets, y=step)
     sources = mb.minimum(x=mb.maximum(x=nearest, y=0), y=minus(size_of(x, axis), 1))

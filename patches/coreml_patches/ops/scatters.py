@@ -85,12 +85,12 @@ def scatter_add(node: Node, x: Var, dim: int, index: Var, source: Var) -> Var:
 def index_put(node: Node, x: Var, indices: Sequence[Var | None], values: Var, accumulate: bool = False) -> Var:
     x, values = movable(x), movable(cast(values, dtype_of(node)))
     *skipped, last = indices
-    one_value = all(map(shapes.is_one, values.shape))
-    if one_value and last is not None and dtype_of(last) == torch.bool and all(index is None for index in skipped):
-        # A mask that selects nothing would make an empty list of positions.
-        trailing = list(range(last.rank, x.rank - len(skipped)))
-        mask, value = mb.expand_dims(x=last, axes=trailing) if trailing else last, reshape(values, [])
-        return choose(mask, mb.add(x=x, y=value) if accumulate else value, x)
+    if last is not None and dtype_of(last) == torch.bool and all(index is None for index in skipped):
+        trailing = x.rank - len(skipped) - last.rank
+        # A mask may select nothing, and a list of positions cannot be empty. With equal values, none is needed.
+        if values.rank <= trailing or (values.rank == trailing + 1 and shapes.is_one(values.shape[0])):
+            mask = mb.expand_dims(x=last, axes=list(range(-trailing, 0))) if trailing else last
+            return choose(mask, mb.add(x=x, y=values) if accumulate else values, x)
 
     found = lookup(node, x, indices)
     sizes = sizes_of(found.merged)

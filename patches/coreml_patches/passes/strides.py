@@ -11,16 +11,18 @@ from coreml_patches.rewriting import argument, become, insert, is_call
 
 aten = torch.ops.aten
 
+RESOLVED = (aten.as_strided.default, aten.sym_storage_offset.default, aten.sym_stride.int)
+
 _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min}
 _OPERATORS |= {"FloorDiv": operator.floordiv, "Pow": operator.pow, "Mod": operator.mod, "PythonMod": operator.mod}
 
 
 def resolve(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if is_call(node, aten.sym_stride.int, aten.sym_storage_offset.default):
-            become(node, operator.add, _computed(node, node.meta["val"]), 0)
-        elif is_call(node, aten.as_strided.default):
+        if is_call(node, aten.as_strided.default):
             _gather(node)
+        elif is_call(node, *RESOLVED):
+            become(node, operator.add, _computed(node, node.meta["val"]), 0)
 
 
 def _computed(before: Node, size: Any) -> Node | int:

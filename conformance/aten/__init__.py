@@ -1,0 +1,1 @@
+"""Every Core ATen op, converted, saved, simulated and compared with PyTorch."""
