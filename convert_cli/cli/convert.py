@@ -2,11 +2,12 @@ from typing import Any
 
 import click
 
-from convert_cli import __version__, settings
+from convert_cli import settings
 from convert_cli.cli import console, options
 from convert_cli.jobs.convert import convert
 from convert_cli.package import layout
 from convert_cli.report import numbers
+from convert_cli.version import __version__
 
 _COMMANDS = """\b
 Other commands, each with its own --help:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.fx import Graph
 
+from convert_cli.compress.options import CODE_BITS
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export import pipeline as exporting
 from convert_cli.lower import pipeline as lowering
@@ -52,9 +53,14 @@ class Built:
 
 class Build:
     def __init__(
-        self, request: Request, prompts: Sequence[Prompt] | None, trust_remote_code: bool, progress: Progress
+        self,
+        request: Request,
+        prompts: Sequence[Prompt] | None,
+        trust_remote_code: bool,
+        folder: Path,
+        progress: Progress,
     ) -> None:
-        """`prompts` is None where nothing will be verified."""
+        """`prompts` is None where nothing will be verified. `folder` is on the disk that packages will be written to."""
         self._request, self._progress = request, progress
         if prompts is not None:
             selection.choose_runtime(request.gate.runtime, request.settings.ios)
@@ -65,7 +71,9 @@ class Build:
         self._plans: dict[Any, exporting.Plan] = {}
         # The export comes first, because it is quick and may refuse the model.
         for function in exporting.functions(self.settings):
-            self._graphs[_form(self.settings, function)] = self._export(self.settings, function)
+            model = self._load()
+            writer.check_room(folder, _least_bytes(model, self.settings))
+            self._graphs[_form(self.settings, function)] = self._export(model, self.settings, function)
         self._reference = reference.run(self.source, probed, progress) if probed else None
 
     def write(self, path: Path, settings: Settings, home: Path) -> Built:
@@ -106,8 +114,10 @@ class Build:
         budget_for = built.compressed.budget_for if built.compressed else None
         return gate.check(built.bundle, results, self._request.gate, self._progress, budget_for)
 
-    def _export(self, settings: Settings, function: str) -> Graph:
-        model = self.source.load(**exporting.IMPLEMENTATIONS)
+    def _load(self) -> Any:
+        return self.source.load(**exporting.IMPLEMENTATIONS)
+
+    def _export(self, model: Any, settings: Settings, function: str) -> Graph:
         self._progress("Exporting with torch.export")
         graph = exporting.export(model, settings, function)
         lowering.check_supported(graph)
@@ -117,7 +127,7 @@ class Build:
         function = function or exporting.functions(settings)[0]
         form = _form(settings, function)
         if form not in self._plans:
-            graph = self._graphs.pop(form, None) or self._export(settings, function)
+            graph = self._graphs.pop(form, None) or self._export(self._load(), settings, function)
             peak = max(self._reference.peaks.values(), default=0.0) if self._reference else 0.0
             # A section then fills at most a quarter of a package in fp16, which leaves little room unused.
             most_weights = self.settings.max_size and self.settings.max_size // 8
@@ -130,6 +140,11 @@ class Build:
         from convert_cli.compress.pipeline import compress
 
         return compress(self.source, self._plan, self._request.compression(settings), settings, scratch, self._progress)
+
+
+def _least_bytes(model: Any, settings: Settings) -> int:
+    bits = CODE_BITS[settings.weights] if settings.weights else 16 if settings.precision == "fp16" else 32
+    return sum(parameter.numel() for parameter in model.get_decoder().parameters()) * bits // 8
 
 
 def _form(settings: Settings, function: str) -> Any:

@@ -46,7 +46,7 @@ def compare(
     with noise.libraries(verbose):
         from convert_cli.jobs.building import Build
 
-        build = Build(request, given, trust_remote_code, progress)
+        build = Build(request, given, trust_remote_code, Path(tempfile.gettempdir()), progress)
         checked, notes = [], [_ON_FORMATS] * any(name in WEIGHT_FORMATS for name in names)
         for name in names:
             with tempfile.TemporaryDirectory(prefix="coreml-convert-") as folder:

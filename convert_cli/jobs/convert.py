@@ -59,7 +59,7 @@ def convert(
         with noise.libraries(verbose):
             from convert_cli.jobs.building import Build
 
-            build = Build(request, given, trust_remote_code, progress)
+            build = Build(request, given, trust_remote_code, staging.folder, progress)
             built = build.write(staging.package, build.settings, staging.destination.parent)
             report = build.check(built) if verify else None
         progress("Saving")

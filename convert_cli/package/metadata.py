@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from convert_cli import __version__
 from convert_cli.errors import InputError
 from convert_cli.package.reader import Package
 from convert_cli.settings import Settings
+from convert_cli.version import __version__
 
 FORMAT = 1
 FORMAT_KEY = "coreml-convert.format"

@@ -9,8 +9,8 @@ from convert_cli.package.stitch import Lowered, Weight
 
 # Room for a package's manifest and metadata, and for each weight's record in the weight file.
 _PACKAGE_BYTES, _RECORD_BYTES = 16_000, 256
-# Stitching lengthens the names in a template by less than this factor.
-_NAME_GROWTH = 3
+# A name takes at most this much more than its module's path, in which each dot becomes two characters.
+_NAME_BYTES = 32
 
 
 def partition(functions: Sequence[Lowered], most: int | None, size: Callable[[Weight], int]) -> list[list[range]]:
@@ -27,8 +27,8 @@ def _fill(function: Lowered, most: int, size: Callable[[Weight], int], copies: i
     """Each package takes as many sections as fit."""
     costs = [
         {weight.key: size(weight) + _RECORD_BYTES for weight in weights.values()}
-        | {number: template.function.ByteSize() * _NAME_GROWTH * copies}
-        for number, (weights, template) in enumerate(zip(function.weights, function.templates, strict=True))
+        | {key: count * copies for key, count in _program_bytes(function, number).items()}
+        for number, weights in enumerate(function.weights)
     ]
     allowed, parts, start = _boundaries(function), [], 1
     while start < len(costs):
@@ -48,6 +48,22 @@ def _fill(function: Lowered, most: int, size: Callable[[Weight], int], copies: i
         parts.append(range(start, stop))
         start = stop
     return parts
+
+
+def _program_bytes(function: Lowered, number: int) -> dict[Any, int]:
+    """At most what a section adds to the program, with each constant under a key of its own, since they are shared."""
+    modules = (str(node.meta.get("module", "")) for node in function.plan.sections[number].nodes)
+    name = max((len(module) + module.count(".") for module in modules), default=0) + _NAME_BYTES
+    costs: dict[Any, int] = {number: 0}
+    for op in function.templates[number].block.operations:
+        if op.type == "const":
+            costs[op.attributes["val"].SerializeToString()] = op.ByteSize()
+        elif op.blocks:
+            costs[number] += 3 * op.ByteSize()
+        else:
+            # Its own name stands twice, and it uses two computed values on average.
+            costs[number] += op.ByteSize() + 3 * name
+    return costs
 
 
 def _boundaries(function: Lowered) -> set[int]:

@@ -81,23 +81,25 @@ def first_bad_op(runtime: Runtime, run: Run) -> BadOp | None:
 def advice(settings: Settings, runtime: str, bad_op: BadOp | None, is_unplaced: bool) -> list[str]:
     steps = []
     if runtime == "coreml":
-        steps.append("Verify with --runtime simulator. It names the layer, or shows that the file itself is right.")
+        steps.append("Verify with `--runtime simulator`. It names the layer, or shows that the file itself is right.")
     if settings.precision == "fp16" and bad_op and bad_op.kind == "overflow":
-        steps.append("A value passed 65504, the end of fp16. Convert with --precision fp32.")
+        steps.append("A value passed 65504, the end of fp16. Convert with `--precision fp32`.")
     elif settings.precision == "fp16":
-        steps.append("Run `convert compare` on the model. If fp32 passes, rounding is the cause: use --precision fp32.")
+        steps.append(
+            "Run `convert compare` on the model. If fp32 passes, rounding is the cause: use `--precision fp32`."
+        )
     if is_unplaced and not bad_op:
         steps.append("No layer stands out, so the error either builds up slowly or lies in the final norm or the head.")
     steps.append("If the package or the model was changed after the conversion, convert it again.")
     if settings.context:
-        steps.append("Convert with --length N. If that passes, the fault is in how this model uses its cache.")
+        steps.append("Convert with `--length N`. If that passes, the fault is in how this model uses its cache.")
     return steps
 
 
 def advice_on_loss(budget: float | None) -> list[str]:
-    more_bits = f"--bits {math.ceil(budget * 10) / 10:g} should meet the limit" if budget else "raise --bits"
+    more_bits = f"`--bits {math.ceil(budget * 10) / 10:g}` should meet the limit" if budget else "raise `--bits`"
     return [
         f"The conversion is right, and the compression loses too much: {more_bits}.",
-        "Give --calibration text like your app's, or choose a wider format with --weights.",
-        "If this loss is acceptable, raise --max-kl.",
+        "Give `--calibration` text like your app's, or choose a wider format with `--weights`.",
+        "If this loss is acceptable, raise `--max-kl`.",
     ]

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from convert_cli import __version__
 from convert_cli.errors import InputError
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import diagnosis, rules
+from convert_cli.parity import diagnosis, routing, rules
 from convert_cli.parity import limits as defaults
 from convert_cli.parity.metrics import Metrics, measure
 from convert_cli.parity.probes import Probe
@@ -19,6 +18,7 @@ from convert_cli.progress import Progress
 from convert_cli.runtime.interface import Runtime
 from convert_cli.runtime.selection import open_runtime
 from convert_cli.settings import GateOptions
+from convert_cli.version import __version__
 
 # The logits of this many positions and tokens are compared at once.
 _MEASURED_ELEMENTS = 1 << 20
@@ -64,7 +64,12 @@ def _judge(
     progress(stage)
     runs = [probe.calls(settings) for probe in probes]
     watch = diagnosis.LayerWatch(metadata, probes)
-    pieces = runtime.logits(runs, watch.watchers(), lambda done: progress(stage, done, 1))
+    routers = routing.RouterWatch(bundle.whole, probes, runs)
+    pieces = runtime.logits(runs, watch.watchers() | routers.watchers(), lambda done: progress(stage, done, 1))
+    # The watchers have all been called by the first piece.
+    pieces = itertools.chain([next(pieces)], pieces)
+    exact = routers.followed(exact, rounding.tie_margin)
+    reference = reference if reference.twin else exact
     measured = _measure(pieces, [reference, exact] if reference.twin else [reference], options.top_k, limits.tie_margin)
     metrics, faults = measured[0], measured[-1]
 
@@ -90,6 +95,7 @@ def _judge(
         suspect = min(failed, key=lambda n: (bool(metrics[spans[n]].is_finite.all()), len(probes[n].ids)))
         bad_op = diagnosis.first_bad_op(runtime, runs[suspect])
         advice = diagnosis.advice(settings, runtime.name, bad_op, is_unplaced=len(errors) > 0 and layer is None)
+        advice = [*routers.advice(exact), *advice]
     elif reference.twin:
         for row, reason in rules.breaches(metrics, limits, each_position=False):
             failures.append(failure(row, f"from compression, over all probes, {reason}"))

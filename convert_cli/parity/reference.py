@@ -1,7 +1,8 @@
 """Runs the probes through the unpatched transformers model in fp32, with its weights read as they are used."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ from convert_cli.source import deferred
 from convert_cli.source.model import Source, layers
 
 _BATCH_TOKENS = 2560
+
+# From the numbers of a batch's probes and its width, what is in force while the model runs on it.
+Steering = Callable[[list[int], int], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,13 @@ class Reference:
     twin: "Reference | None" = None
     # Whatever must live as long as `expected` is in use.
     holds: object = None
+    # Runs the same model on the same probes again. Saved results cannot.
+    rerun: "Callable[[Steering], Reference] | None" = None
 
 
-def run(source: Source, probes: tuple[Probe, ...], progress: Progress, model: Any = None) -> Reference:
+def run(
+    source: Source, probes: tuple[Probe, ...], progress: Progress, model: Any = None, steering: Steering | None = None
+) -> Reference:
     model = model or source.load()
     stack, batches = layers(model), list(_batches(probes))
     drawn: dict[str, dict[int, torch.Tensor]] = {}
@@ -72,6 +80,8 @@ def run(source: Source, probes: tuple[Probe, ...], progress: Progress, model: An
     for batch in batches:
         width = max(len(probes[number].ids) for number in batch)
         with ExitStack() as hooks:
+            if steering:
+                hooks.enter_context(steering(batch, width))
             for path, layer in stack.items():
                 hooks.enter_context(layer.register_forward_hook(watch(path, batch, width)))
             logits = _forward(model, [probes[number] for number in batch], width)
@@ -93,10 +103,17 @@ def run(source: Source, probes: tuple[Probe, ...], progress: Progress, model: An
         probes,
         outputs[0].shape[-1],
         expected,
-        lambda token: source.tokenizer.decode([token]),
+        functools.cache(functools.partial(_spelled, source.tokenizer)),
         {path: torch.cat([parts[number] for number in sorted(parts)]) for path, parts in complete.items()},
         peaks,
+        rerun=lambda steering: run(source, probes, progress, model, steering),
     )
+
+
+def _spelled(tokenizer: Any, token: int) -> str:
+    """A token that is part of a character, or that the tokenizer lacks, has no text of its own."""
+    text = tokenizer.decode([token])
+    return text if text and "\N{REPLACEMENT CHARACTER}" not in text else f"<token {token}>"
 
 
 def _batches(probes: Sequence[Probe]) -> Iterator[list[int]]:

@@ -1,0 +1,46 @@
+"""Published models, which the first run downloads. `make models` has the larger ones."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import convert_cli
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    return convert_cli.convert(SMOL, output=tmp_path_factory.mktemp("smol") / "smol.mlpackage", context=96)
+
+
+def test_smollm2_passes_under_both_callers(smol):
+    (variant,) = smol.report.variants
+    assert variant.verdict == "pass"
+    assert max(probe.mean_kl for probe in variant.probes) <= 1e-3
+    assert max(layer.reference_peak for layer in variant.layers) > 10_000
+
+
+@pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
+def test_fixed_length(model):
+    fp32, fp16 = convert_cli.compare(model, length=32).variants
+    assert (fp32.verdict, fp16.verdict) == ("pass", "pass")
+    assert (fp32.argmax_agreement, fp32.top_k_overlap) == (1, 1)
+    assert fp32.max_abs_diff < 1e-3
+    assert max(probe.mean_kl for probe in fp16.probes) <= 1e-3
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_generate_gives_transformers_greedy_text(chat, smol, cli):
+    prompt, tokenizer = "What is the capital of France?" if chat else "The sea is", AutoTokenizer.from_pretrained(SMOL)
+    message = [{"role": "user", "content": prompt}]
+    ids = (
+        tokenizer.apply_chat_template(message, add_generation_prompt=True)["input_ids"]
+        if chat
+        else tokenizer.encode(prompt)
+    )
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    new = model.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)[0, len(ids) :]
+    status, text, _ = cli("generate", smol.path, prompt, "--max-new-tokens", 32, *["--chat"] * chat)
+    assert (status, text) == (0, tokenizer.decode(new, skip_special_tokens=True) + "\n")
+    assert (len(new) == 32) != chat

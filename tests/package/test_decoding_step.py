@@ -1,0 +1,38 @@
+"""What one decoding step does on the device."""
+
+from collections import Counter
+
+import pytest
+
+from convert_cli.package.reader import Package
+from convert_cli.runtime import callers
+from convert_cli.runtime.interface import Call
+from convert_cli.runtime.simulator import Simulator
+
+
+@pytest.mark.parametrize(("kind", "caches"), [("gemma4_text", 4), ("gemma2", 8)])
+def test_each_state_is_written_once_and_attention_reads_only_its_window_and_its_own_heads(kind, caches, converted):
+    package = Package.open(converted(kind, context=64))
+    ops = package.function().body.ops
+    writes = Counter(op.inputs["input"][0].name for op in ops if op.type == "write_state")
+    assert writes == dict.fromkeys(package.states, 1) and len(writes) == caches + 1
+
+    shapes = []
+    operands = [
+        op.inputs["key" if "key" in op.inputs else "y"][0]
+        for op in ops
+        if op.type in ("matmul", "scaled_dot_product_attention")
+    ]
+    watchers = {value.name: lambda run, call, tensor: shapes.append((call, *tensor.shape[1:3])) for value in operands}
+    run = [Call(callers.stateful("apple", range(50), 0), []), Call(callers.stateful("apple", [7], 50), [0])]
+    list(Simulator(package).logits([run], watchers))
+    assert {shape[1:] for shape in shapes if shape[0] == 1} == {(2, 8), (2, 51)}
+
+
+def test_masks_and_rotary_tables_are_built_once_and_nothing_constant_is_computed(converted):
+    ops = Package.open(converted("gemma2", context=64)).function().body.ops
+    kinds = Counter(op.type for op in ops)
+    assert (kinds["cos"], kinds["sin"], kinds["less_equal"]) == (1, 1, 2)
+    assert [op for op in ops if all(value.is_constant for value in op.uses())] == []
+    first_linear = next(number for number, op in enumerate(ops) if op.type == "linear")
+    assert {value.type.dtype for op in ops[first_linear:] for value in op.outputs} <= {"fp16", "int32"}
