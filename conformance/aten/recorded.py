@@ -53,6 +53,7 @@ _ENTRIES = {
     "upsample_nearest2d": ("upsample_nearest", "interpolate"),
 } | {f"{kind}_pad{axes}d": ("pad",) for kind in ("reflection", "replication") for axes in (1, 2, 3)}
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _IN_GRADIENTS = ("col2im", "_embedding_bag")
 # What another overload leaves implicit.
 _IMPLIED = {"start": 0, "dim": None}
@@ -73,9 +74,9 @@ class _Recorder(TorchDispatchMode):
         if _family(func) == self.family:
             named = dict(zip((formal.name for formal in func._schema.arguments), args, strict=False)) | kwargs
             self.calls.append(pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), named))
-        elif func._can_decompose():
+        elif torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)
 
 

@@ -12,6 +12,7 @@ from coremltools.converters.mil.mil import Block, Operation, Var, types
 from coremltools.converters.mil.mil.passes.defs.cleanup.const_deduplication import const_deduplication
 from coremltools.converters.mil.mil.passes.defs.cleanup.fuse_reduce_mean import fuse_reduce_mean
 from coremltools.converters.mil.mil.passes.defs.optimize_activation import fuse_leaky_relu
+from coremltools.converters.mil.mil.passes.defs.optimize_conv import fuse_conv_bias, fuse_conv_scale
 from coremltools.converters.mil.mil.passes.defs.optimize_elementwise_binary import (
     divide_to_multiply,
     fuse_elementwise_to_batchnorm,
@@ -20,6 +21,7 @@ from coremltools.converters.mil.mil.passes.defs.optimize_elementwise_binary impo
 )
 from coremltools.converters.mil.mil.passes.defs.optimize_linear import fuse_linear_bias, fuse_matmul_weight_bias
 from coremltools.converters.mil.mil.passes.defs.optimize_repeat_ops import cast_optimization
+from coremltools.converters.mil.mil.passes.defs.optimize_tensor_operation import use_reflection_padding
 from coremltools.converters.mil.mil.passes.helper import block_context_manager
 from coremltools.converters.mil.mil.types.symbolic import is_symbolic
 
@@ -81,6 +83,36 @@ def _is_linear_layer(matmul: Operation, add: Operation, block: Block) -> bool:
 def _is_bias(linear: Operation, add: Operation, block: Block) -> bool:
     """The pass drops the axes that a bias adds by broadcasting, and fails on a scalar."""
     return _keeps_type(linear, add) and _other_operand(add, linear).rank > 0
+
+
+def _folds_into_weights(conv: Operation, user: Operation) -> bool:
+    constant = conv.weight.val is not None and (conv.bias is None or conv.bias.val is not None)
+    plain = conv.op_type == "conv" or (conv.groups.val == 1 and conv.x.rank < 5)
+    return constant and plain and _keeps_type(conv, user)
+
+
+@_only_if(fuse_conv_scale)
+def _is_scaled_convolution(conv: Operation, scale: Operation) -> bool:
+    """The pass takes `c / conv` for `conv / c`, and mixes up the groups of a transposed convolution."""
+    return (scale.op_type == "mul" or scale.x is conv.outputs[0]) and _folds_into_weights(conv, scale)
+
+
+@_only_if(fuse_conv_bias)
+def _is_added_bias(conv: Operation, add: Operation) -> bool:
+    """The pass negates a subtracted constant in place, for its other users too."""
+    return add.op_type == "add" and _folds_into_weights(conv, add)
+
+
+@_only_if(fuse_conv_bias, "_try_to_transform_transpose_pattern")
+def _has_constant_weights(op: Operation, block: Block) -> bool:
+    """The pass reads the weight's value without asking whether it has one."""
+    return op.op_type in ("conv", "conv_transpose") and _folds_into_weights(op, op)
+
+
+@_only_if(use_reflection_padding, "_match_pattern")
+def _concatenation_is_padding(concat: Operation, block: Block) -> bool:
+    """The pass fails on integers, on computed bounds, and on a slice that has another user."""
+    return False
 
 
 @_only_if(fuse_reduce_mean)
