@@ -60,7 +60,7 @@ class Build:
         folder: Path,
         progress: Progress,
     ) -> None:
-        """`prompts` is None where nothing will be verified. `folder` is on the disk that packages will be written to."""
+        """`prompts` is None where nothing will be verified. `folder` is on the disk that will hold the packages."""
         self._request, self._progress = request, progress
         if prompts is not None:
             selection.choose_runtime(request.gate.runtime, request.settings.ios)

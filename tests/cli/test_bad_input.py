@@ -134,7 +134,7 @@ def test_sizes_past_the_model_or_the_package(model, converted, refused):
 
 
 def test_a_package_that_is_damaged_or_of_another_model(tiny, converted, refused):
-    package = Path(shutil.copytree(converted("llama", length=8), "a.mlpackage"))
+    package = Path(shutil.copytree(converted("llama", length=8), "moved/a.mlpackage"))
     refused(["verify", package, "--model", tiny("llama", seed=1)], "another model")
     refused(["verify", package], "--model")
     refused(["generate", package, "hi"], "a.tokenizer")

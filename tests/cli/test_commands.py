@@ -22,9 +22,15 @@ def run(*arguments, cwd=None, python=(), **environment):
 
 @pytest.mark.parametrize(
     ("arguments", "status", "word"),
-    [("--help", 0, "verify PACKAGE"), ("presets", 0, "google/gemma-4-E2B-it"), ("--version", 0, convert_cli.__version__),
-     ("verify -h", 0, "--reference"), ("gemma --target ios99", 2, ""), ("", 2, "Usage: convert [OPTIONS] MODEL")],
-)  # fmt: skip
+    [
+        ("--help", 0, "verify PACKAGE"),
+        ("presets", 0, "google/gemma-4-E2B-it"),
+        ("--version", 0, convert_cli.__version__),
+        ("verify -h", 0, "--reference"),
+        ("gemma --target ios99", 2, ""),
+        ("", 2, "Usage: convert [OPTIONS] MODEL"),
+    ],
+)
 def test_quick_answers_import_nothing_heavy(arguments, status, word):
     done = run(*arguments.split(), python=["-X", "importtime"])
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -77,11 +83,17 @@ def test_flags_override_a_preset_whose_paths_are_its_own(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('model = "a/b"\ncontxt = 3', "'contxt'.\nDid you mean context"), ("context = 3", "names no model"), ("model = ", "TOML"),
-     ('model = "a/b"\ncontext = "many"', "--context must be a whole number"), ("model = 3", "in quotes"),
-     ('model = "a/b"\ntrust_remote_code = true', "unknown key"), ("#" * (2 << 20), "limit of 1 MB")],
+    [
+        ('model = "a/b"\ncontxt = 3', "'contxt'.\nDid you mean context"),
+        ("context = 3", "names no model"),
+        ("model = ", "TOML"),
+        ('model = "a/b"\ncontext = "many"', "--context must be a whole number"),
+        ("model = 3", "in quotes"),
+        ('model = "a/b"\ntrust_remote_code = true', "unknown key"),
+        ("#" * (2 << 20), "limit of 1 MB"),
+    ],
     ids=range(7),
-)  # fmt: skip
+)
 def test_a_bad_preset(text, message, tmp_path):
     (tmp_path / "p.toml").write_text(text)
     with pytest.raises(InputError, match=message):
