@@ -1,7 +1,7 @@
 """Lowers one FX node to MIL, by our lowering where there is one and by coremltools' otherwise."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from coreml_patches.ops import fourier
 from coreml_patches.ops.dtypes import cast, dtype_of, wrap
 from coreml_patches.registry import lowering_of
 
-Lowered = Var | Sequence[Var]
+Lowered: TypeAlias = Var | Sequence[Var]
 
 aten = torch.ops.aten
 

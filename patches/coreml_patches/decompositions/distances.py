@@ -1,7 +1,6 @@
 """Distances between rows, and spread about a mean."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,6 +30,6 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
 
 
 def var_mean(
-    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+    x: Tensor, dim: list[int] | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     return torch.ops.aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)

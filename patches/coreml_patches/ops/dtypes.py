@@ -1,7 +1,7 @@
 """PyTorch's dtypes and promotion rules in MIL's four types."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from coreml_patches.errors import Inexpressible, Limit
 
-Operand = Var | bool | int | float
+Operand: TypeAlias = Var | bool | int | float
 
 INT32 = torch.iinfo(torch.int32)
 

@@ -33,15 +33,15 @@ _KEEP_VALUES = (
 
 def _never_negative(value: Any) -> bool:
     if not isinstance(value, Node):
-        return value >= 0
+        return bool(value >= 0)
     if isinstance(value.meta["val"], int | torch.SymInt):
         return statically_known_true(value.meta["val"] >= 0)
     if is_call(value, *_KEEP_VALUES):
         return _never_negative(value.args[0])
     if is_call(value, aten.arange, aten.add, aten.mul):
-        return value.kwargs.get("alpha", 1) == 1 and all(map(_never_negative, value.args))
+        return "alpha" not in value.kwargs and all(map(_never_negative, value.args))
     if is_call(value, operator.getitem):
-        return value.args[1] == 1 and is_call(value.args[0], aten.topk, aten.sort, aten.max, aten.min)
+        return bool(value.args[1] == 1) and is_call(value.args[0], aten.topk, aten.sort, aten.max, aten.min)
     return is_call(value, aten.argmax, aten.argmin)
 
 

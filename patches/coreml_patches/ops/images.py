@@ -99,7 +99,7 @@ def fits_upsample(x: torch.Tensor, size: Ints | None, *options: Any) -> bool:
 
 @lowers(aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, when=fits_upsample)
 def upsample(node: Node, x: Var, size: Ints | None, *options: Any) -> Var:
-    height, width = _whole_factors(node.all_input_nodes[0].meta["val"], size, options[-1]) or ()
+    height, width = _whole_factors(node.all_input_nodes[0].meta["val"], size, options[-1]) or []
     if node.target == aten.upsample_nearest2d.vec:
         return mb.upsample_nearest_neighbor(x=x, scale_factor_height=height, scale_factor_width=width)
     return mb.upsample_bilinear(x=x, scale_factor_height=height, scale_factor_width=width, align_corners=options[0])

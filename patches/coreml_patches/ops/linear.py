@@ -39,4 +39,4 @@ def linear(node: Node, x: Var, weight: Var, bias: Var | None = None) -> Var:
 def addmm(node: Node, bias: Var, a: Var, b: Var, beta: Operand = 1, alpha: Operand = 1) -> Var:
     result = scaled(matmul(node, a, b), alpha)
     # With a zero `beta`, not even a NaN in the bias counts.
-    return result if known(beta) == 0 else mb.add(x=result, y=scaled(*operands(node, bias), beta))
+    return result if known(beta) == 0 else mb.add(x=result, y=scaled(operands(node, bias)[0], beta))

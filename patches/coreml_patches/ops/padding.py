@@ -48,7 +48,7 @@ def constant_pad(node: Node, x: Var, pad: Sequence[Size], value: Operand = 0) ->
     return mb.pad(x=x, pad=padding, constant_val=scalar(value, dtype)) if any(padding) else x
 
 
-_MODES = {
+_MODES: dict[object, str] = {
     aten.reflection_pad1d.default: "reflect",
     aten.reflection_pad2d.default: "reflect",
     aten.replication_pad1d.default: "replicate",

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 Dims = int | Sequence[int] | None
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[object, str] = {
     aten.sum.default: "reduce_sum",
     aten.sum.dim_IntList: "reduce_sum",
     aten.mean.default: "reduce_mean",

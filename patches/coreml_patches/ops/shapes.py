@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from coremltools.converters.mil.mil.types.symbolic import is_symbolic
 
 from coreml_patches.ops.dtypes import cast
 
-Size = int | Var
+Size: TypeAlias = int | Var
 
 
 def known(value: Any) -> Any:

@@ -10,6 +10,7 @@ from coremltools.converters.mil.mil.types.symbolic import is_symbolic
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from coreml_patches.errors import Inexpressible, Limit
 from coreml_patches.limits import is_empty
 from coreml_patches.ops.dtypes import INT32, cast, dtype_of, numeric
 from coreml_patches.ops.shapes import Size, fx_shape, known, pack, plus, size_of
@@ -25,6 +26,8 @@ def _at(x: Var, axis: int, value: Any, elsewhere: Any) -> list[Any]:
 
 def region(x: Var, axis: int, start: Size | None, end: Size | None, step: int) -> dict[str, Any]:
     """The inputs by which `slice_by_index` and `slice_update` name a slice."""
+    if isinstance(step, Var):
+        raise Inexpressible(Limit.CONSTANT, "the step of a slice")
     return {
         "begin": pack(_at(x, axis, 0 if start is None else start, 0)),
         "end": pack(_at(x, axis, 0 if end is None else end, 0)),
@@ -39,7 +42,7 @@ def cut(x: Var, axis: int, start: Size | None, end: Size | None, step: int = 1, 
     if start is None and end is None and step == 1:
         return x
     inferable = not (is_symbolic(x.shape[axis]) or isinstance(start, Var) or isinstance(end, Var))
-    if isinstance(length, int) and not inferable:
+    if isinstance(length, int) and isinstance(step, int) and not inferable:
         span = (length - 1) * step + 1
         x = mb.slice_by_size(
             x=x, begin=pack(_at(x, axis, 0 if start is None else start, 0)), size=_at(x, axis, span, -1)
