@@ -4,11 +4,13 @@ The states never enter torch.export. A functional op stands for "write these, an
 its first argument is a handle: a scalar buffer that is named after the state.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx import Graph
 from transformers import cache_utils
 
 from convert_cli.errors import ConversionError
@@ -44,6 +46,7 @@ CORNER = torch.ops.convert.corner.default
 FIRST_SLOT = torch.ops.convert.first_slot.default
 
 
+FIXED_INSTEAD = "Give --length N for a fixed-length package."
 # swift-transformers knows a stateful model by these names.
 REQUIRED = ("keyCache", "valueCache")
 _KNOWN_LAYERS = (
@@ -113,7 +116,7 @@ class States(torch.nn.Module):
             if type(layer) not in _KNOWN_LAYERS:
                 raise ConversionError(
                     f"Layer {number} keeps a kind of cache ({type(layer).__name__}) that has no stateful form here.",
-                    "Give --length N for a fixed-length package.",
+                    FIXED_INSTEAD,
                 )
             if isinstance(layer, cache_utils.LinearAttentionLayer):
                 self.recurrent[number] = {}
@@ -125,7 +128,12 @@ class States(torch.nn.Module):
             self.register_buffer(name, torch.zeros(()))
 
     def stock_cache(self) -> Any:
-        return cache_utils.DynamicCache(config=self.config)
+        try:
+            return cache_utils.DynamicCache(config=self.config)
+        except (AttributeError, KeyError) as error:
+            raise ConversionError(
+                f"transformers has no standard cache for this model: {error}.", FIXED_INSTEAD
+            ) from error
 
     def add_recurrent(self, used: Any) -> None:
         """`used` is a stock cache after a call. Without attention, the first two states take the required names."""
@@ -134,6 +142,14 @@ class States(torch.nn.Module):
             for key, kept in recurrent.kept_by(used.layers[number], number).items():
                 states[key] = replace(kept, name=next(spare, kept.name))
                 self.register_buffer(states[key].name, torch.zeros(()))
+
+    def check_use(self, graph: Graph) -> None:
+        writes = (node for node in graph.nodes if node.target in (EXTEND, recurrent.STORE))
+        written = Counter(str(node.all_input_nodes[0].target).rpartition(".")[2] for node in writes)
+        if not written.keys() >= set(REQUIRED):
+            raise ConversionError("The model keeps nothing in the cache that transformers makes for it.", FIXED_INSTEAD)
+        if max(written.values()) > 1:
+            raise ConversionError("The model writes to one layer's cache more than once in a call.", FIXED_INSTEAD)
 
     def cache(self, slots: Mapping[int | None, Slots], continues: torch.Tensor | None = None) -> Any:
         """`slots` is keyed by the sliding window, with None for the layers that see everything.

@@ -11,9 +11,11 @@ import coreml_patches
 from convert_cli.errors import ConversionError, Error
 from convert_cli.export import (
     attention,
+    complex_pairs,
     constants,
     empties,
     experts,
+    positions,
     rotary,
     scans,
     sections,
@@ -54,6 +56,10 @@ def _step(model: torch.nn.Module, settings: Settings, function: str) -> steps.St
 
 def export(model: torch.nn.Module, settings: Settings, function: str = "main") -> Graph:
     """A step's whole graph, whose placeholders are the function's inputs. The model is used up."""
+    text = model.config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
+        # It changes the mask only among an image's tokens, and its code branches on the cache's length.
+        text.use_bidirectional_attention = None
     step = _step(model, settings, function)
     with torch.no_grad():
         with _explained(stateful=bool(settings.context)), scans.replaced(model):
@@ -62,6 +68,7 @@ def export(model: torch.nn.Module, settings: Settings, function: str = "main") -
                 sizes.check_guards(step, _user_inputs(traced.program))
             program = coreml_patches.prepare(traced.program)
         empties.remove(program.graph)
+        complex_pairs.rewrite(program.graph)
         attention.rewrite(program.graph)
         graph = tracing.unroll(program, traced)
         inputs = graph.find_nodes(op="placeholder")
@@ -71,7 +78,11 @@ def export(model: torch.nn.Module, settings: Settings, function: str = "main") -
             node.target = name
         constants.fold(graph)
         experts.rewrite(graph)
+        if isinstance(step, steps.Stateful):
+            positions.count_from_first_slot(graph, inputs[1])
+            step.states.check_use(graph)
         if isinstance(step, static.Static):
+            step.states.check_use(graph)
             rotary.tabulate(graph, inputs[1], step.count, step.slots)
     return graph
 
@@ -102,6 +113,6 @@ def _explained(stateful: bool) -> Iterator[None]:
         reason = next(iter(str(error).strip().splitlines()), "")
         retry = "A fixed-length package (--length N) may convert. " if stateful else ""
         raise ConversionError(
-            f"torch.export cannot trace this model. {type(error).__name__}: {reason}",
+            f"torch.export cannot trace {steps.place_of(error)}. {type(error).__name__}: {reason}",
             f"{retry}--verbose shows where it stopped.",
         ) from error

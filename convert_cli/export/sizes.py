@@ -10,9 +10,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
 from convert_cli.errors import ConversionError
+from convert_cli.export.cache import FIXED_INSTEAD
 from convert_cli.export.steps import Stateful
-
-_FIXED_INSTEAD = "Give --length N for a fixed-length package."
 
 
 def _sizes(inputs: list[Node]) -> list[Any]:
@@ -24,7 +23,7 @@ def check_guards(step: Stateful, inputs: list[Node]) -> None:
     sizes = _sizes(inputs)
     symbols = [size.node.expr if isinstance(size, torch.SymInt) else None for size in sizes]
     if not all(isinstance(symbol, sympy.Symbol) for symbol in symbols) or len(set(symbols)) < len(symbols):
-        raise ConversionError("The model's code fixes the number of tokens when it is traced.", _FIXED_INSTEAD)
+        raise ConversionError("The model's code fixes the number of tokens when it is traced.", FIXED_INSTEAD)
     env = sizes[0].node.shape_env
     conditions = {guard.expr for guard in env.guards}
     conditions |= {check.expr for checks in env.deferred_runtime_asserts.values() for check in checks}
@@ -41,7 +40,7 @@ def check_guards(step: Stateful, inputs: list[Node]) -> None:
             raise ConversionError(
                 f"The model's code was traced assuming {condition}, "
                 f"which is false for {point[0]} new tokens in {point[1]} slots.",
-                _FIXED_INSTEAD,
+                FIXED_INSTEAD,
             )
 
 

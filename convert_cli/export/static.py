@@ -39,7 +39,7 @@ class Static(Step):
             input_ids=ids.long(),
             # Models with ALiBi count positions along this mask. transformers cannot slice it at a computed slot.
             attention_mask=None if self.states.windows else torch.ones(1, self.slots, dtype=torch.long),
-            position_ids=(torch.arange(self.count) + position)[None],
+            position_ids=self.position_ids(self.count, position),
             use_cache=True,
             **{cache_argument(self.model): self.states.cache(reach)},
         )

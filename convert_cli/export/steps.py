@@ -1,12 +1,16 @@
 """The kinds of step that a package can hold, as modules around the model's own code."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from convert_cli.errors import ConversionError
+from convert_cli.export import positions
 from convert_cli.export.cache import FIRST_SLOT, Slots, States
 
 
@@ -16,14 +20,27 @@ class Step(torch.nn.Module):
     def __init__(self, model: Any, last_logits: bool) -> None:
         super().__init__()
         self.model, self.last_logits = model, last_logits
+        self.first_position = positions.first(model)
+
+    def position_ids(self, count: int, first: torch.Tensor) -> torch.Tensor:
+        return (torch.arange(self.first_position, self.first_position + count) + first)[None]
 
     def logits(self, last: Callable[[], torch.Tensor], **inputs: Any) -> torch.Tensor:
         """`last` gives the index of the last real token, as a tensor of one element."""
         if not self.last_logits:
-            return self.model(**inputs).logits
+            return self._run(inputs)
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: (args[0].index_select(1, last()), *args[1:])):
+            return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Any]) -> torch.Tensor:
+        try:
             return self.model(**inputs).logits
+        except GuardOnDataDependentSymNode as error:
+            # Caught here, because torch.export would print its whole graph.
+            raise ConversionError(
+                f"The Python code of {place_of(error)} branches or loops on a tensor's values, and a graph cannot."
+            ) from error
 
     def example(self, largest: bool = False) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -33,6 +50,13 @@ class Step(torch.nn.Module):
 
     def add_states(self, faked: Callable[[], AbstractContextManager[Any]]) -> None:
         """Adds the states whose shapes only a run of the model tells. Inside `faked()` it runs on fake tensors."""
+
+
+def place_of(error: BaseException) -> str:
+    """The class of the model's innermost object that was running."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    names = [type(owner).__name__ for owner in owners if "transformers" in type(owner).__module__.partition(".")[0]]
+    return names[-1] if names else "this model"
 
 
 def cache_argument(model: Any) -> str:
@@ -95,8 +119,8 @@ class Stateful(Step):
         return self.logits(
             lambda: torch.full([1], count - 1),
             input_ids=ids.long(),
-            attention_mask=(torch.arange(end) >= first).long()[None],
-            position_ids=(torch.arange(count) + (begin - first))[None],
+            attention_mask=(torch.arange(end) >= first).long()[None] if self.states.names else None,
+            position_ids=self.position_ids(count, begin - first),
             use_cache=True,
             **{cache_argument(self.model): self.states.cache(reach, continues)},
         )

@@ -42,7 +42,8 @@ def optimise(program: Program, half: bool, exact_inputs: Collection[Var]) -> Non
     function = program.functions["main"]
     _run(program, _TIDY)
     if half:
-        exact = narrow(program, exact_inputs)
+        # A loop is a scan, whose state would gather a rounding error from every token.
+        exact = narrow(program, exact_inputs, narrows=lambda op: op.enclosing_block is function)
         slots.absorb_casts(function)
         with function:
             narrows = [var.dtype == types.fp32 and var not in exact for var in function.outputs]

@@ -41,6 +41,10 @@ def read(location: Location, trust_remote_code: bool) -> Any:
     except Exception as error:
         raise InputError(f"transformers rejects the config of {location}: {error}") from error
 
+    if str(kind).endswith("_assistant"):
+        raise InputError(
+            f"{location} is a draft model ({kind}), which runs only on another model's cache.", "Convert that model."
+        )
     if config.is_encoder_decoder:
         raise InputError(f"{location} is an encoder-decoder ({kind}).", _DECODERS_ONLY)
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
@@ -58,6 +62,7 @@ def position_limit(config: Any) -> int | None:
 
 def windows(config: Any) -> list[int]:
     """How far back each kind of sliding or chunked layer sees."""
-    layers = config.get_text_config().per_layer_config
+    text = config.get_text_config()
+    layers = text.per_layer_config if hasattr(text, "num_hidden_layers") else [text]
     sizes = {getattr(layer, name, None) for layer in layers for name in _WINDOWS}
     return sorted(size for size in sizes if isinstance(size, int) and size > 0)
