@@ -67,7 +67,8 @@ class Bench:
         measured = sorted(runs, key=lambda one: one.seconds)[rounds // 2]
         note = ""
         if beside:
-            note = f"{beside.seconds / measured.seconds:.1f}x faster, {beside.gigabytes / measured.gigabytes:.1f}x less memory"
+            faster, smaller = beside.seconds / measured.seconds, beside.gigabytes / measured.gigabytes
+            note = f"{faster:.1f}x faster, {smaller:.1f}x less memory"
         self.row(name or "", f"`convert {template}`", measured, note)
 
     def quick(self):

@@ -1,7 +1,6 @@
 """Picks the command, and turns each kind of error into its exit status."""
 
 import difflib
-import gc
 import os
 import signal
 import sys
@@ -15,7 +14,7 @@ from typing import Any, NoReturn
 import click
 
 from convert_cli import presets
-from convert_cli.cli import console, convert, options
+from convert_cli.cli import console, convert, options, startup
 from convert_cli.errors import Error, InputError
 
 _BAD_INPUT, _COULD_NOT, _INTERRUPTED = 2, 3, 130
@@ -89,8 +88,7 @@ def _fail(status: int, cause: str, next_step: str = "") -> int:
 
 
 def run() -> NoReturn:
-    # torch and coremltools make millions of long-lived objects, which the collector would scan again and again.
-    gc.set_threshold(500_000, 20, 100)
+    startup.prepare(sys.argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -98,5 +96,5 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    # Every file is closed by now, and taking those objects apart would cost seconds more.
+    # Every file is closed by now, and taking the libraries' objects apart would cost seconds.
     os._exit(status)

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import Graph
 
 from convert_cli.compress.options import CODE_BITS
+from convert_cli.device import fit
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export import pipeline as exporting
 from convert_cli.lower import pipeline as lowering
 from convert_cli.package import layout, writer
 from convert_cli.package.bundle import Bundle
+from convert_cli.package.lint import static_findings
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.stitch import Lowered
 from convert_cli.parity import gate, probes, reference, twin
@@ -42,6 +44,10 @@ _HEADROOM = 1.5
 class Built:
     bundle: Bundle
     compressed: "Compressed | None"
+
+    @property
+    def fit(self) -> tuple[str, ...]:
+        return fit.notes(self.bundle)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -104,7 +110,10 @@ class Build:
             raise InputError(f"The package cannot be written: {error.strerror}.", "Make room on its disk.") from error
         self._progress("Linting")
         bundle = Bundle.open(path)
-        if faults := [finding.message for finding in lint(bundle.whole) if finding.severity == "error"]:
+        findings = lint(bundle.whole)
+        for package in bundle.packages if settings.max_size else ():
+            findings += static_findings(package)
+        if faults := [finding.message for finding in findings if finding.severity == "error"]:
             raise ConversionError(f"Core ML would refuse the package: {faults[0]}")
         return Built(bundle, compressed)
 

@@ -62,12 +62,12 @@ def convert(
             build = Build(request, given, trust_remote_code, staging.folder, progress)
             built = build.write(staging.package, build.settings, staging.destination.parent)
             report = build.check(built) if verify else None
+            notes = [*built.notes, *built.fit]
         progress("Saving")
         path = staging.publish(passed=report is None or report.verdict == "pass")
     if report:
         report = dataclasses.replace(report, variants=(dataclasses.replace(report.variants[0], package=path.name),))
         outputs.write_reports(report, report_paths)
-    notes = list(built.notes)
     if build.settings.length and not request.settings.length:
         notes.append(
             f"{build.settings.target} has no states, which need ios18 or macos15: this package is fixed-length."

@@ -10,8 +10,8 @@ from convert_cli.errors import ConversionError, InputError
 from convert_cli.package import layout
 from convert_cli.package.bundle import Bundle
 from convert_cli.runtime import callers
+from convert_cli.runtime.driver import open_bundle
 from convert_cli.runtime.interface import Call, Session
-from convert_cli.runtime.selection import open_runtime
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.source import tokenizer as tokenizers
 
@@ -41,7 +41,7 @@ def generate(
     if len(ids) > room:
         raise InputError(f"The prompt has {len(ids)} tokens, and the package holds {room}.", "Shorten it.")
 
-    session = open_runtime(bundle.whole, options.runtime, options.compute_units).start()
+    session = open_bundle(bundle, options).start()
     text, random, made = _Text(tokenizer, ids), np.random.default_rng(seed), 0
     ending: Ending = "context"
     for logits in _predictions(session, metadata.settings, ids):

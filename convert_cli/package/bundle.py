@@ -1,6 +1,7 @@
 """What a conversion wrote, opened: one package, or a folder of them that run in a row."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from convert_cli.errors import InputError
 from convert_cli.package import layout, manifest
 from convert_cli.package.features import Feature, Signature
 from convert_cli.package.metadata import Metadata
-from convert_cli.package.program import Block, Function, Op, Value
+from convert_cli.package.program import Block, Function, Value
 from convert_cli.package.reader import Package
 
 _FROM_THE_APP = ("inputIds", "attentionMask", "causalMask", "position", "tokenCount")
@@ -45,33 +46,35 @@ class Bundle:
         first = self.packages[0]
         if len(self.packages) == 1:
             return first
-        linked = {name: self._link(name) for name in first.signatures}
-        functions, signatures = ({name: pair[side] for name, pair in linked.items()} for side in (0, 1))
-        return dataclasses.replace(first, path=self.path, bytes=self.bytes, functions=functions, signatures=signatures)  # type: ignore[arg-type]
+        # Joining rewires the ops, so it works on copies.
+        copies = [Package.open(package.path) for package in self.packages]
+        functions, signatures = {}, {}
+        for name in first.signatures:
+            functions[name], signatures[name] = _join(copies, name)
+        return dataclasses.replace(first, path=self.path, bytes=self.bytes, functions=functions, signatures=signatures)
 
-    def _link(self, name: str) -> tuple[Function, Signature]:
-        known: dict[str, Value] = {}
-        inputs: list[Value] = []
-        constants: list[Value] = []
-        ops: list[Op] = []
-        features: dict[str, Feature] = {}
-        states: dict[str, Feature] = {}
-        for package in self.packages:
-            function = package.function(name)
-            body, signature = function.body, package.signatures[name]
-            for value in body.inputs:
-                if value.name in known:
-                    ops.append(Op("identity", {"x": (known[value.name],)}, (value,)))
-                    continue
-                if value.name not in (*signature.states, *_FROM_THE_APP):
-                    raise InputError(f"{package.path} takes {value.name}, which no earlier package gives.", _AGAIN)
+
+def _join(packages: list[Package], name: str) -> tuple[Function, Signature]:
+    known: dict[str, Value] = {}
+    inputs: list[Value] = []
+    features: dict[str, Feature] = {}
+    for package in packages:
+        body, signature = package.function(name).body, package.signatures[name]
+        for value in body.inputs:
+            if value.name not in known and value.name in (*signature.states, *_FROM_THE_APP):
                 inputs.append(known.setdefault(value.name, value))
-                features |= {value.name: signature.inputs[value.name]} if value.name in signature.inputs else {}
-            states |= signature.states
-            constants += body.constants
-            ops += body.ops
-            known |= {value.name: value for value in body.outputs}
-        if "logits" not in signature.outputs:
-            raise InputError(f"The last package in {self.path} gives no logits.", _AGAIN)
-        block = Block(tuple(inputs), tuple(constants), tuple(ops), body.outputs)
-        return Function(name, function.opset, block), Signature(features, signature.outputs, states)
+                features[value.name] = (signature.inputs | signature.states)[value.name]
+            if value.name not in known or known[value.name].type != value.type:
+                raise InputError(f"{package.path} takes {value.name}, which no earlier package gives.", _AGAIN)
+        joined = {value: known[value.name] for value in body.inputs}
+        for op in body.walk():
+            op.inputs = {key: tuple(joined.get(value, value) for value in given) for key, given in op.inputs.items()}
+        known |= {value.name: value for value in body.outputs}
+    if "logits" not in signature.outputs:
+        raise InputError(f"{package.path} is the last package, and gives no logits.", _AGAIN)
+    bodies = [package.function(name).body for package in packages]
+    constants, ops = (tuple(itertools.chain(*(getattr(one, part) for one in bodies))) for part in ("constants", "ops"))
+    given = {key: feature for key, feature in features.items() if key in _FROM_THE_APP}
+    states = {key: feature for key, feature in features.items() if key not in given}
+    function = dataclasses.replace(package.function(name), body=Block(tuple(inputs), constants, ops, body.outputs))
+    return function, Signature(given, signature.outputs, states)

@@ -15,8 +15,8 @@ from convert_cli.parity.probes import Probe
 from convert_cli.parity.record import Failure, Position, ProbeResult, Report, Variant
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
+from convert_cli.runtime.driver import open_bundle
 from convert_cli.runtime.interface import Runtime
-from convert_cli.runtime.selection import open_runtime
 from convert_cli.settings import GateOptions
 from convert_cli.version import __version__
 
@@ -30,7 +30,7 @@ BudgetFor = Callable[[float, float], float | None]
 def check(
     bundle: Bundle, reference: Reference, options: GateOptions, progress: Progress, budget_for: BudgetFor | None = None
 ) -> Report:
-    runtime = open_runtime(bundle.whole, options.runtime, options.compute_units)
+    runtime = open_bundle(bundle, options)
     variant = _judge(bundle, runtime, reference, options, progress, budget_for)
     return Report(
         verdict=variant.verdict,

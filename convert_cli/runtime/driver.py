@@ -1,0 +1,39 @@
+"""One runtime for whatever a conversion wrote, be it one package or a folder of them."""
+
+import numpy as np
+
+from convert_cli.package.bundle import Bundle
+from convert_cli.runtime.coreml import CoreML
+from convert_cli.runtime.interface import Feed, Runtime
+from convert_cli.runtime.selection import choose_runtime, open_runtime
+from convert_cli.settings import GateOptions
+
+
+def open_bundle(bundle: Bundle, options: GateOptions) -> Runtime:
+    """The simulator takes a folder as one joined program, so that it can still read each weight once for all calls."""
+    if len(bundle.packages) > 1 and choose_runtime(options.runtime, bundle.whole.ios) == "coreml":
+        return _Chain(bundle, options.compute_units)
+    return open_runtime(bundle.whole, options.runtime, options.compute_units)
+
+
+class _Chain(CoreML):
+    def __init__(self, bundle: Bundle, compute_units: str) -> None:
+        self._links = [CoreML(package, compute_units) for package in bundle.packages]
+
+    def start(self) -> "_ChainSession":
+        return _ChainSession(self._links)
+
+
+class _ChainSession:
+    """Each package takes its inputs by name, from the app's and from those that the earlier ones gave."""
+
+    def __init__(self, links: list[CoreML]) -> None:
+        self._sessions = [(link.package, link.start()) for link in links]
+
+    def predict(self, feed: Feed, function: str | None = None) -> dict[str, np.ndarray]:
+        values = dict(feed)
+        for package, session in self._sessions:
+            wanted = package.signatures[package.function(function).name].inputs
+            results = session.predict({name: values[name] for name in wanted}, function)
+            values |= results
+        return results
