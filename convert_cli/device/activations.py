@@ -1,0 +1,125 @@
+"""The most memory that a function's intermediate results take at once, at its largest inputs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from convert_cli.package.features import Feature, Signature
+from convert_cli.package.program import Function, Op, Value
+from convert_cli.package.value_types import ELEMENTS, ValueType
+from convert_cli.runtime.shapes import ShapeTracer
+from convert_cli.runtime.steps import OpFailure
+
+Shape = tuple[int, ...]
+
+# These give their operand's memory another name.
+_VIEWS = {"identity", "reshape", "expand_dims", "squeeze", "read_state"}
+# These can write over an operand of their own size that nothing reads later.
+_IN_PLACE = {
+    "abs", "add", "cast", "clip", "exp", "gelu", "maximum", "minimum", "mul", "real_div", "relu", "rsqrt", "select",
+    "sigmoid", "silu", "slice_update", "softmax", "square", "sub", "tanh",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Activations:
+    # With the inputs, and without the states and the outputs.
+    peak_bytes: int
+    output_bytes: int
+    # How many positions the largest output covers.
+    output_rows: int
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    bytes: int
+    first: int
+    last: int
+
+
+def activations(function: Function, signature: Signature) -> Activations:
+    """Ops run in the program's order, and a result is freed after its last use. A loop's body is not counted."""
+    body = function.body
+    ops = [(op, op.uses()) for op in body.ops if not op.is_constexpr]
+    shapes = _Shapes(function, signature)
+    last_use = {value: step for step, (_, used) in enumerate(ops) for value in used}
+    last_use |= dict.fromkeys(body.outputs, len(ops))
+    # The app holds the inputs throughout.
+    buffers = {
+        value: _Buffer(shapes.bytes(value) if value.type.kind != "state" else 0, 0, len(ops)) for value in body.inputs
+    }
+    states = {buffers[value] for value in body.inputs if value.type.kind == "state"}
+    changes = [0] * (len(ops) + 2)
+    for step, (op, used) in enumerate(ops):
+        source = buffers.get(next(iter(op.inputs.get("x") or op.inputs.get("input") or ()), None))  # type: ignore[arg-type]
+        for value in op.outputs:
+            size, buffer = shapes.bytes(value), None
+            if op.type in _VIEWS or (op.type == "slice_update" and source in states):
+                buffer = source
+            elif op.type in _IN_PLACE:
+                buffer = next((b for b in map(buffers.get, used) if b and b.last == step and b.bytes == size), None)
+            buffer = buffers[value] = buffer or _Buffer(size, step, step)
+            buffer.last = max(buffer.last, last_use.get(value, step))
+        if op.type == "scaled_dot_product_attention":
+            changes[step] += (scores := _score_bytes(op, shapes))
+            changes[step + 1] -= scores
+    for buffer in set(buffers.values()) - {buffers.get(value) for value in body.outputs}:
+        changes[buffer.first] += buffer.bytes
+        changes[buffer.last + 1] -= buffer.bytes
+    live = peak = 0
+    for change in changes:
+        peak = max(peak, live := live + change)
+    rows = math.prod(shapes.of(max(body.outputs, key=shapes.bytes))[:-1]) if body.outputs else 1
+    return Activations(peak, sum(map(shapes.bytes, body.outputs)), rows)
+
+
+def _score_bytes(attention: Op, shapes: "_Shapes") -> int:
+    """Nothing says that Core ML avoids holding a score for every query and key."""
+    query, key = (attention.inputs[name][0] for name in ("query", "key"))
+    return math.prod(shapes.of(query)[:-1]) * shapes.of(key)[-2] * ELEMENTS[query.type.dtype].bits // 8
+
+
+class _Shapes:
+    """A size that cannot be traced, as after a loop, is taken to be the first input's longest: the token count."""
+
+    def __init__(self, function: Function, signature: Signature) -> None:
+        largest = {name: _largest(feature) for name, feature in signature.inputs.items()}
+        if largest.keys() == {"inputIds", "causalMask"}:
+            # The mask's spare column is for a caller that skips slot 0, and adds nothing to a whole prompt.
+            largest["causalMask"] = (*largest["causalMask"][:-1], largest["inputIds"][-1])
+        self._tokens = max(next(iter(largest.values()), ()), default=1)
+        self._traced: Mapping[Value, Shape] = {}
+        if any(feature.is_flexible for feature in signature.inputs.values()):
+            self._traced = _Tracer(function).shapes(largest)
+
+    def of(self, value: Value) -> Shape:
+        declared = value.type.shape
+        if None not in declared:
+            return declared  # type: ignore[return-value]
+        return self._traced.get(value) or tuple(self._tokens if size is None else size for size in declared)
+
+    def bytes(self, value: Value) -> int:
+        return math.prod(self.of(value)) * ELEMENTS[value.type.dtype].bits // 8
+
+
+class _Tracer(ShapeTracer):
+    def shapes(self, input_shapes: Mapping[str, Shape]) -> dict[Value, Shape]:
+        """Those of all values, up to the first op that the inputs do not fit. The lint reports that op."""
+        known = dict(self._fixed)
+        for value in self._function.body.inputs:
+            known[value] = self._declared(ValueType(value.type.dtype, input_shapes.get(value.name, value.type.shape)))
+        try:
+            for op, used in self._ops:
+                key = (op.type, *op.inputs, *map(known.get, used), *(value.type for value in op.outputs))
+                if key not in self._results:
+                    self._results[key] = self._evaluate(op, known)
+                known.update(zip(op.outputs, self._results[key], strict=True))
+        except OpFailure:
+            pass
+        return {value: each.content.shape for value, each in known.items() if each and not value.is_constant}
+
+
+def _largest(feature: Feature) -> Shape:
+    if feature.choices:
+        return max(feature.choices, key=math.prod)
+    return tuple(most or least for least, most in feature.ranges)

@@ -1,0 +1,88 @@
+"""Holds a model against an iPhone's reported limits. Apple publishes none: docs/iphone.md gives the sources."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from rich.filesize import decimal
+
+from convert_cli.device.memory import Estimate, estimate
+from convert_cli.package.bundle import Bundle
+from convert_cli.settings import Settings
+
+# ANEMLL, docs/convert.md.
+PACKAGE_BYTES = 10**9
+# An iPhone 15 Pro, without and with the entitlement (introlab/rtabmap#1446).
+APP_BYTES, ENTITLED_APP_BYTES = 3 * 10**9, 6 * 10**9
+
+# What each format averages under its default budget.
+BITS = {"int8": 8.0, "lut6": 6.5, "int4": 5.0, "lut4": 4.5}
+_LEAST_TOKENS = 512
+# A flag that saves less than this share of the memory is not worth its cost.
+_LEAST_SAVING = 0.02
+
+
+def notes(bundle: Bundle) -> tuple[str, ...]:
+    memory = estimate(bundle)
+    line = f"Estimated memory on a device: {decimal(memory.total)}"
+    if memory.decompressed_total > memory.total:
+        line += f", or {decimal(memory.decompressed_total)} with the weights decompressed"
+    return f"{line}.", *warnings(max(package.bytes for package in bundle.packages), memory, bundle.metadata.settings)
+
+
+def warnings(package_bytes: int, memory: Estimate, settings: Settings) -> tuple[str, ...]:
+    """A line for each limit that a model for iOS is past. `package_bytes` is the size of its largest package."""
+    if not settings.target.startswith("ios"):
+        return ()
+    lines = []
+    if package_bytes > PACKAGE_BYTES:
+        lines.append(
+            f"A package of {decimal(package_bytes)} is past the {decimal(PACKAGE_BYTES)} that an iPhone's "
+            "Neural Engine is reported to take. Give --max-size 1GB."
+        )
+    if memory.total > APP_BYTES:
+        lines.append(_too_much_memory(memory, settings))
+    return tuple(lines)
+
+
+def _too_much_memory(memory: Estimate, settings: Settings) -> str:
+    limits = (
+        f"The estimate is past the {decimal(APP_BYTES)} that an iPhone 15 Pro is reported to give an app "
+        f"({decimal(ENTITLED_APP_BYTES)} with the increased-memory-limit entitlement)."
+    )
+    remedies = list(_remedies(memory, settings))
+    for limit in (APP_BYTES, ENTITLED_APP_BYTES):
+        if memory.total <= limit:
+            return f"{limits} It needs the entitlement."
+        for flags, total in remedies:
+            if total <= limit:
+                return f"{limits} With {flags} it would be about {decimal(total)}."
+    return f"{limits} No flags would make it fit."
+
+
+def _remedies(memory: Estimate, settings: Settings) -> Iterator[tuple[str, int]]:
+    """Flags, and the estimate with them. Those that cost the least accuracy come first."""
+    flags, least = [], memory.total * _LEAST_SAVING
+    if memory.logits - (one_row := memory.logits // memory.logit_rows) > least:
+        flags.append("--last-logits")
+        memory = dataclasses.replace(memory, logits=one_row)
+    weights = _smaller_weights(memory, settings)
+    tokens = settings.tokens
+    while True:
+        shorter = [f"--{'length' if settings.length else 'context'} {tokens}"] * (tokens != settings.tokens)
+        # The rest grows at least in proportion to the tokens, but for the sliding layers of a static package.
+        rest = (memory.total - memory.weights) * tokens // settings.tokens
+        for format_flags, size in weights:
+            if chosen := [*flags, *format_flags, *shorter]:
+                yield " ".join(chosen), size + rest
+        if (tokens := tokens // 2) < _LEAST_TOKENS:
+            return
+
+
+def _smaller_weights(memory: Estimate, settings: Settings) -> list[tuple[list[str], int]]:
+    count = sum(weights.count for weights in memory.formats.values())
+    # Apple recommends palettes for the Neural Engine, and blocks of int4 for the GPU.
+    names = ["int8", "lut6", *["int4"] * (settings.ios >= 18 and not settings.static), "lut4"]
+    # A format saves no memory where every weight is decompressed.
+    sizes = {name: int(count * BITS[name] / 8) for name in names if settings.ios >= 17 and name != settings.weights}
+    smaller = [([f"--weights {name}"], size) for name, size in sizes.items() if size < memory.weights]
+    return [([], memory.weights), *smaller]

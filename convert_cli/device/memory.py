@@ -1,0 +1,54 @@
+"""An estimate of the memory that a model takes on a device. docs/iphone.md gives the method."""
+
+from dataclasses import dataclass
+
+from convert_cli.device.activations import activations
+from convert_cli.device.weights import Weights, by_format
+from convert_cli.package.bundle import Bundle
+
+# Core ML decompresses every weight ahead of time before this iOS ("What's New" in coremltools' guide to optimization).
+_DECOMPRESSES_ON_THE_FLY = 17
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes, with every package loaded, during the call that takes the most."""
+
+    weights: int
+    states: int
+    activations: int
+    logits: int
+    logit_rows: int
+    # What `weights` becomes where Core ML decompresses them all as it loads them.
+    decompressed_weights: int
+    formats: dict[str, Weights]
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.states + self.activations + self.logits
+
+    @property
+    def decompressed_total(self) -> int:
+        return self.total - self.weights + self.decompressed_weights
+
+
+def estimate(bundle: Bundle) -> Estimate:
+    whole, formats = bundle.whole, by_format(bundle.packages)
+    weights = sum(formats.values(), Weights())
+    functions = [(whole.functions[name], signature) for name, signature in whole.signatures.items()]
+    states = {
+        value.name: value.type.bytes
+        for function, _ in functions
+        for value in function.body.inputs
+        if value.type.kind == "state"
+    }
+    call = max((activations(*pair) for pair in functions), key=lambda call: call.peak_bytes + call.output_bytes)
+    return Estimate(
+        weights=weights.bytes if whole.ios >= _DECOMPRESSES_ON_THE_FLY else weights.decompressed_bytes,
+        states=sum(states.values()),
+        activations=call.peak_bytes,
+        logits=call.output_bytes,
+        logit_rows=call.output_rows,
+        decompressed_weights=weights.decompressed_bytes,
+        formats=formats,
+    )
