@@ -24,9 +24,19 @@ class Menu:
         return 8 * (self.other_bytes + sum(choice.bytes for choice in chosen.values())) / max(1, self.weights)
 
     def choose(self, bits: float | None) -> dict[str, Choice]:
+        steps = self._steps()
+        chosen = self._fill(steps, bits or 0)
+        # Small bargains can crowd out a large tensor, such as the embedding, that is worth more than they are together.
+        missed = next((step for step in steps if chosen[step[0]] is step[1]), None)
+        if missed is None:
+            return chosen
+        its_steps = [step for step in steps[: steps.index(missed) + 1] if step[0] == missed[0]]
+        return min(chosen, self._fill(its_steps + steps, bits or 0), key=total_loss)
+
+    def _fill(self, steps: list[tuple[str, Choice, Choice]], bits: float) -> dict[str, Choice]:
         chosen = {path: choices[0] for path, choices in self.choices.items()}
-        spare = ((bits or 0) - self.bits(chosen)) * self.weights / 8
-        for path, before, after in self._steps():
+        spare = (bits - self.bits(chosen)) * self.weights / 8
+        for path, before, after in steps:
             if chosen[path] is before and after.bytes - before.bytes <= spare:
                 spare -= after.bytes - before.bytes
                 chosen[path] = after

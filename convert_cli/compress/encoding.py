@@ -21,6 +21,8 @@ from convert_cli.source import deferred
 # Error feedback takes a step of Python per column of a piece, so its pieces are tall.
 _FEEDBACK_ELEMENTS = 1 << 23
 _PLAIN_ELEMENTS = 1 << 19
+# What a row counts for without any use, in rows of average use. Other text has other tokens than the calibration's.
+_IDLE_ROW = 2.0
 
 Code = grids.Grid | palettes.Palettes
 
@@ -48,8 +50,10 @@ class Encoder:
             files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
             for index, rows in self._pieces(layout, _FEEDBACK_ELEMENTS if feedback else _PLAIN_ELEMENTS):
                 code = _for_rows(whole, index) if whole else self._fit(layout, index, rows, feedback)
-                aims = feedback and not code.is_exact and feedback.aim(rows, code.column_rounder(rows.shape[1]))
-                codes, values = code.nearest(aims if isinstance(aims, Tensor) else rows)
+                aims = rows
+                if feedback and not code.is_exact:
+                    aims = feedback.aim(rows, code.column_rounder(rows.shape[1]))
+                codes, values = code.nearest(aims)
                 error = values.to(layout.dtype).float().sub_(rows)
                 squared_error += float(error.square().sum())
                 squared_weight += float(rows.square().sum())
@@ -69,9 +73,8 @@ class Encoder:
     def _pieces(self, layout: Layout, elements: int) -> Iterator[tuple[Tensor, Tensor]]:
         # A piece holds whole groups, and its codes fill whole bytes.
         unit = math.lcm(layout.group, 4)
-        for index in torch.arange(deferred.row_count(self._tensor)).split(
-            max(1, elements // (unit * layout.shape[-1])) * unit
-        ):
+        height = max(1, elements // (unit * layout.shape[-1])) * unit
+        for index in torch.arange(deferred.row_count(self._tensor)).split(height):
             yield index, self._rows(index, layout.dtype)
 
     def _rows(self, index: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,9 +95,8 @@ class Encoder:
         if layout.format == "int4":
             return grids.search(rows, layout.block, importance, layout.dtype)
         if feedback and self._usage:
-            # A row that the calibration text left idle still counts for something.
             shares = self._usage.row_shares
-            importance = (shares[index, None] * len(shares) + 0.1) * importance
+            importance = (shares[index, None] * len(shares) + _IDLE_ROW) * importance
         group = layout.group if layout.has_blocks else len(rows)
         return palettes.fit(rows, group, layout.bits, importance, layout.dtype)
 

@@ -12,26 +12,24 @@ from torch import Tensor
 
 # A few thousand tokens show correlations that other text lacks. These raise the diagonal by a share of itself, and by
 # a share of its mean.
-_SHRINKAGE, _DAMPING = 0.1, 0.01
+_SHRINKAGE, _DAMPING = 0.05, 0.1
 _COLUMNS_AT_ONCE = 64
+_MOMENT_COLUMNS = 256
 
 
 class Feedback:
     def __init__(self, samples: Tensor) -> None:
         """`samples` is `[tokens, columns]`, and not all zero."""
-        samples = samples / samples.abs().max()
         # The columns that matter most are rounded first, while most others can still make up for them.
-        self._order = samples.square().sum(0).argsort(stable=True)
-        samples = samples[:, self._order]
-        moment = samples.T @ samples
-        del samples
-        diagonal = moment.diagonal()
+        sizes = torch.linalg.vector_norm(samples, dim=0)
+        self._order = sizes.argsort(stable=True)
+        factor = _second_moment(samples.T[self._order].div_(sizes.max()))
+        diagonal = factor.diagonal()
         diagonal += _SHRINKAGE * diagonal + _DAMPING * diagonal.mean()
-        factor = torch.linalg.cholesky(moment)
-        del moment, diagonal
+        torch.linalg.cholesky(factor, out=factor)
         pivots = factor.diagonal().clone()
         # Row j holds how much of each later column's error is added to column j.
-        self._shares = factor.div_(pivots).T.contiguous()
+        self._shares = factor.div_(pivots).T
         # What an error in each column costs once the others have made up for it.
         self.importance = torch.empty_like(pivots).index_copy_(0, self._order, (pivots / pivots.mean()).square())
 
@@ -47,3 +45,12 @@ class Feedback:
                 target = targets[column].addmv_(errors[column + 1 : stop].T, shares[column, column + 1 : stop])
                 errors[column].sub_(rounded(order[column], target))
         return errors.index_copy_(0, self._order, targets).T.contiguous()
+
+
+def _second_moment(columns: Tensor) -> Tensor:
+    """Only its lower triangle, which is all that LAPACK reads, and in LAPACK's order, so that it needs no copy."""
+    upper = torch.zeros(len(columns), len(columns))
+    for start in range(0, len(columns), _MOMENT_COLUMNS):
+        band = slice(start, start + _MOMENT_COLUMNS)
+        upper[band, start:] = columns[band] @ columns[start:].T
+    return upper.T

@@ -7,7 +7,7 @@ import torch
 
 from convert_cli.compress.options import CODE_BITS
 
-# The sizes in Apple's recipes: 32 weights of a row share a scale, and 16 rows share a palette.
+# So many weights of a row share a scale, and so many rows share a palette.
 _BLOCK, _GROUP = 32, 16
 
 

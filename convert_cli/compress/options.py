@@ -14,7 +14,7 @@ NO_CALIBRATION = "none"
 
 CODE_BITS = {"int8": 8, "int4": 4, "lut6": 6, "lut4": 4}
 # Without a budget, no tensor gets more bits than the others.
-DEFAULT_BITS = {"int8": None, "int4": 5.0, "lut6": 6.5, "lut4": 4.5}
+DEFAULT_BITS = {"int8": None, "int4": 5.0, "lut6": 6.5, "lut4": 4.75}
 _FIRST_IOS = {"int4": 18}
 
 MOST_CALIBRATION_BYTES = 16 << 20

@@ -16,8 +16,8 @@ from coremltools.proto import MIL_pb2
 
 from convert_cli.compress.layout import Layout
 from convert_cli.errors import ConversionError
-from convert_cli.package import writer
 from convert_cli.package.blob_writer import BlobWriter
+from convert_cli.package.weight_file import point_at_blob
 
 _FLOATS = {MIL_pb2.FLOAT16: "fp16", MIL_pb2.FLOAT32: "fp32"}
 # coremltools keeps a shorter array in the program itself.
@@ -114,7 +114,7 @@ class Packed:
             spare_bits = -math.prod(shape) * builtin.get_bitwidth() % 8
             offsets[operand, dtype] = blobs.write(dtype, self._pieces(operand, builtin), spare_bits)
         value, kind = MIL_pb2.Value(), helper.create_valuetype_tensor(shape, helper.types_to_proto_primitive(builtin))
-        writer.point_at_blob(value, kind, offsets[operand, dtype])
+        point_at_blob(value, kind, offsets[operand, dtype])
         return value
 
     def _pieces(self, operand: str, builtin: Any) -> Iterator[np.ndarray]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _BINS = 1024
-_ROUNDS = 24
+_ROUNDS, _MOVES = 24, 16
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,55 @@ def fit(rows: Tensor, group: int, bits: int, importance: Tensor, dtype: torch.dt
     density = (mass * edges.diff().square()).pow(1 / 3).cumsum(1)
     quantiles = density[:, -1:] * (torch.arange(size) + 0.5) / size
     entries = centres.gather(1, torch.searchsorted(density, quantiles).clamp_(max=_BINS - 1))
-    masses, moments = (torch.nn.functional.pad(part.cumsum(1), (1, 0)) for part in (mass, moment))
-    first, last = torch.zeros(len(values), 1, dtype=torch.int64), torch.full((len(values), 1), _BINS)
-    for _ in range(_ROUNDS):
-        cuts = torch.cat([first, torch.searchsorted(centres, _borders(entries)), last], 1)
-        share = masses.gather(1, cuts).diff()
-        entries = torch.where(share > 0, moments.gather(1, cuts).diff() / share, entries)
+    bins = _Bins(centres, *(functional.pad(part.cumsum(1), (1, 0)) for part in (mass, moment)))
+    for number in range(_ROUNDS):
+        entries = bins.means(bins.cuts(entries), entries)[1]
+        if number < _MOVES:
+            entries = bins.moved(entries)
     return Palettes((entries.clamp_(-1, 1) * peaks).to(dtype).float().sort().values)
+
+
+@dataclass(frozen=True)
+class _Bins:
+    """A histogram for each group. Masses and moments are running sums, from zero."""
+
+    centres: Tensor
+    masses: Tensor
+    moments: Tensor
+
+    def cuts(self, entries: Tensor) -> Tensor:
+        """The first bin of each entry's cell, and the end of the last."""
+        inner = torch.searchsorted(self.centres, _borders(entries))
+        return functional.pad(functional.pad(inner, (1, 0)), (0, 1), value=_BINS)
+
+    def means(self, cuts: Tensor, otherwise: Tensor) -> tuple[Tensor, Tensor]:
+        """The mass and the mean between each two cuts."""
+        mass = self.masses.gather(1, cuts).diff()
+        return mass, torch.where(mass > 0, self.moments.gather(1, cuts).diff() / mass, otherwise)
+
+    def moved(self, entries: Tensor) -> Tensor:
+        """Merges two cells to split another, where that lowers the error.
+
+        Lloyd's rounds alone never carry an entry across a gap, so outliers would be left with too few or too many.
+        """
+        cuts = self.cuts(entries)
+        mass, means = self.means(cuts, entries)
+        middles = torch.searchsorted(self.centres, means).clamp_(cuts[:, :-1], cuts[:, 1:])
+        finer = torch.cat([torch.stack([cuts[:, :-1], middles], -1).flatten(1), cuts[:, -1:]], 1)
+        half_mass, halves = self.means(finer, means.repeat_interleave(2, 1))
+        gain, split = _merging_costs(half_mass, halves)[:, ::2].max(1, keepdim=True)
+        costs, pairs = _merging_costs(mass, means), torch.arange(entries.shape[1] - 1)
+        cost, pair = costs.masked_fill_((pairs == split) | (pairs + 1 == split), torch.inf).min(1, keepdim=True)
+        merged = self.means(cuts.gather(1, torch.cat([pair, pair + 2], 1)), means.gather(1, pair))[1]
+        values = torch.cat([merged, halves.gather(1, torch.cat([2 * split, 2 * split + 1], 1))], 1)
+        changed = means.scatter(1, torch.cat([pair, pair + 1, split], 1), values).sort().values
+        return changed.where(gain > cost, means)
+
+
+def _merging_costs(mass: Tensor, means: Tensor) -> Tensor:
+    """How much the squared error grows if two neighbouring cells share one entry."""
+    left, right = mass[:, :-1], mass[:, 1:]
+    return left * right / (left + right).clamp_(min=1e-300) * means.diff().square()
 
 
 def _borders(entries: Tensor) -> Tensor:
@@ -73,7 +116,7 @@ def _recover(values: Tensor, size: int) -> Tensor | None:
     if len(values[0, : 64 * size].unique()) > size:
         return None
     ordered = values.sort().values
-    ranks = torch.nn.functional.pad((ordered.diff() > 0).cumsum(1), (1, 0))
+    ranks = functional.pad((ordered.diff() > 0).cumsum(1), (1, 0))
     if ranks.max() >= size:
         return None
     return ordered[:, -1:].repeat(1, size).scatter_(1, ranks, ordered)

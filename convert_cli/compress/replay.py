@@ -8,25 +8,17 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from convert_cli.compress import products
+from convert_cli.compress import equivalents, products
 from convert_cli.export import constants
+from convert_cli.export.experts import ROUTED
 from convert_cli.export.pipeline import Plan
 from convert_cli.source.deferred import Deferred, whole
-from coreml_patches.half.norms import MAGNITUDE, NORMALIZE
 from coreml_patches.rewriting import argument, is_call
 
 aten = torch.ops.aten
 
 # Sequences share a pass, and with it a reading of the weights, while their activations stay below this many elements.
-_PASS_ELEMENTS = 1 << 26
-
-
-def _magnitude(x: Tensor, dims: list[int], eps: float) -> Tensor:
-    return (x.square().mean(dims, keepdim=True) + eps).sqrt()
-
-
-# The patches' own ops have no derivative.
-_DIFFERENTIABLE = {MAGNITUDE: _magnitude, NORMALIZE: lambda x, dims, eps: x / _magnitude(x, dims, eps)}
+_PASS_ELEMENTS = 1 << 25
 
 
 class Watcher(Protocol):
@@ -58,8 +50,7 @@ class Stage:
         return [node for node in self.nodes if any(user not in self.nodes for user in node.users)]
 
     def passes(self, sequences: int) -> Iterator[range]:
-        values = (node.meta.get("val") for node in self.nodes)
-        size = max(1, _PASS_ELEMENTS // max(1, sum(value.numel() for value in values if isinstance(value, Tensor))))
+        size = max(1, _PASS_ELEMENTS // max(1, sum(map(equivalents.elements_kept, self.nodes))))
         return (range(first, min(first + size, sequences)) for first in range(0, sequences, size))
 
     def run(
@@ -69,16 +60,16 @@ class Stage:
         values, outputs = dict(given), dict.fromkeys(self.outputs)
         last_users = {source: node for node in self.nodes for source in node.all_input_nodes}
         for node in self.nodes:
-            weight = matrix_of(node)
+            weight = argument(node, "matrices") if is_call(node, ROUTED) else matrix_of(node)
             for source in node.all_input_nodes:
                 if source.op == "get_attr" and source is not weight:
                     values[source] = [whole(constants.value(source))] * count
             if weight is None:
-                op = _DIFFERENTIABLE.get(node.target, node.target)
+                op = equivalents.function_of(node)
                 calls = (map_arg((node.args, node.kwargs), lambda x: values[x][at]) for at in range(count))  # noqa: B023
                 values[node] = [op(*args, **kwargs) for args, kwargs in calls]
             else:
-                apply = _product if is_call(node, aten.linear) else _lookup
+                apply = _product if is_call(node, aten.linear) else _routed if is_call(node, ROUTED) else _lookup
                 values[node] = apply(node, constants.value(weight), values, watcher)
             for source in node.all_input_nodes:
                 if last_users[source] is node and source not in outputs:
@@ -110,6 +101,17 @@ def _lookup(node: Node, weight: Tensor, values: Mapping[Node, Any], watcher: Wat
     return found.unbind()
 
 
+def _routed(node: Node, weight: Tensor, values: Mapping[Node, Any], watcher: Watcher | None) -> Sequence[Tensor]:
+    """An expert sees too few of the tokens to be calibrated on them, so gradients only pass through it."""
+    x, chosen = (torch.cat(list(values[argument(node, name)])) for name in ("x", "chosen"))
+    experts, counts = chosen.unique(return_counts=True)
+    order, results = chosen.argsort(stable=True), []
+    for expert, share in zip(experts.tolist(), x[order].split(counts.tolist()), strict=True):
+        matrix = weight[expert] if argument(node, "inputs_last") else weight[expert].T
+        results.append(_Product.apply(share, (node, matrix, None)))
+    return torch.cat(results)[order.argsort()].split(len(node.meta["val"]))
+
+
 class _Product(torch.autograd.Function):
     """Autograd would keep the weight for the way back. This reads it again."""
 
@@ -120,8 +122,9 @@ class _Product(torch.autograd.Function):
         return products.forward(x, call[1])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (x,), (node, weight, watcher) = context.saved_tensors, context.call
         gradient = gradient.flatten(0, -2)
-        watcher.product(node, x.detach().flatten(0, -2), gradient)
+        if watcher:
+            watcher.product(node, x.detach().flatten(0, -2), gradient)
         return products.backward(gradient, weight).view(x.shape), None

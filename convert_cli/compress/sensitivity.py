@@ -68,8 +68,9 @@ class _Sweep:
                 self._save(node, numbers, values)
 
     def backward(self, stage: Stage) -> None:
-        for self._pass in stage.passes(self._count):
-            self._pull_back(stage, self._pass)
+        for numbers in stage.passes(self._count):
+            self._pass = numbers
+            self._pull_back(stage, numbers)
 
     def product(self, node: Node, inputs: Tensor, gradient: Tensor) -> None:
         self._record(node, lambda tally: tally.add_product(inputs, gradient, self._pass))

@@ -1,0 +1,210 @@
+"""Whole models: the text, the measured losses, and what the budget makes of them."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from convert_cli.compress import inventory, openings, sensitivity, text
+from convert_cli.compress.openings import DOCUMENTS, REQUESTS
+from convert_cli.compress.options import Compression
+from convert_cli.compress.pipeline import compress
+from convert_cli.errors import InputError
+from convert_cli.export import pipeline as exporting
+from convert_cli.parity.passages import PASSAGES
+from convert_cli.progress import silent
+from convert_cli.settings import Settings
+from convert_cli.source.model import Source
+from tests import tiny as checkpoints
+
+LENGTH = 16
+SETTINGS = Settings(length=LENGTH)
+TWO_LAYERS = {"num_hidden_layers": 2}
+
+
+@pytest.fixture(autouse=True)
+def little_text(monkeypatch):
+    monkeypatch.setattr(text, "_LENGTH", LENGTH)
+    monkeypatch.setattr(text, "_MOST_TOKENS", 40 * LENGTH)
+    monkeypatch.setattr(text, "_STEPS", LENGTH)
+    monkeypatch.setattr(
+        openings, "DOCUMENTS", [opening.encode("ascii", "replace").decode()[:4] for opening in DOCUMENTS]
+    )
+
+
+@functools.cache
+def opened(folder, most_weights=None):
+    source = Source.open(str(folder))
+
+    @functools.cache
+    def plan_for(settings):
+        graph = exporting.export(source.load(**exporting.IMPLEMENTATIONS), settings)
+        return exporting.plan(graph, most_weights=most_weights)
+
+    return source, plan_for
+
+
+@pytest.fixture
+def compressed(tmp_path):
+    def run(folder, *options, settings=SETTINGS, progress=silent, **named):
+        return compress(*opened(folder), Compression(*options, **named), settings, tmp_path, progress)
+
+    return run
+
+
+@pytest.fixture
+def llama(tiny):
+    return tiny("llama", **TWO_LAYERS)
+
+
+def stored(result):
+    return {path: [file.read_bytes() for file in packed.files.values()] for path, packed in result.tensors.items()}
+
+
+def kl(model, ids, changes):
+    expected = model(ids, use_cache=False).logits.log_softmax(-1)
+    changed = {path: model.get_parameter(path) + change for path, change in changes.items()}
+    actual = torch.func.functional_call(model, changed, (ids,), {"use_cache": False}).logits.log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "most_weights"),
+    [
+        ("llama", TWO_LAYERS, None),
+        ("llama", TWO_LAYERS | {"tie_word_embeddings": True}, 8000),
+        ("gemma4_text", {}, None),
+        ("mixtral", TWO_LAYERS, None),
+        ("mamba2", TWO_LAYERS, None),
+        ("qwen3_5_text", TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}, None),
+    ],
+    ids=["llama", "tied and split", "gemma4", "experts", "mamba2", "delta rule"],
+)
+@torch.no_grad()
+def test_measured_losses_predict_the_kl_of_the_model_itself(kind, changes, most_weights, tiny, tmp_path):
+    folder, generator = tiny(kind, **changes), torch.Generator().manual_seed(0)
+    plan, model = (
+        opened(folder, most_weights)[1](SETTINGS),
+        AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS),
+    )
+    ids, paths = torch.randint(3, 320, (24, LENGTH), generator=generator), set(inventory.weights_of(plan))
+    usages = dict(sensitivity.usages(plan, ids, paths, tmp_path, silent))
+    matrices = [path for path, weight in model.named_parameters() if weight.dim() == 2 and weight.numel() >= 2048]
+    assert {path.split(".from_")[0] for path in usages} >= set(matrices)
+    for path in (matrices[0], matrices[1], matrices[-2], matrices[-1]):
+        # It is small enough to change no expert's turn.
+        noise = (
+            torch.randn(model.get_parameter(path).shape, generator=generator) * 1e-3 / (5 if kind == "mixtral" else 1)
+        )
+        predicted = 0.0
+        for part, usage in usages.items():
+            name, _, start = part.partition(".from_")
+            if name == path:
+                rows = torch.arange(len(usage.row_shares))
+                predicted += usage.loss(noise[rows + int(start or 0)], rows)
+        assert 0.5 < predicted / kl(model.double(), ids[4::8], {path: noise}) < 2, path
+
+
+@torch.no_grad()
+def test_the_budget_goes_to_the_sensitive_tensor(tmp_path, compressed):
+    model = checkpoints.build("llama", **TWO_LAYERS)
+    # Beside this, the second layer adds little to the residual stream. No weight is any harder to round for it.
+    model.model.layers[0].mlp.down_proj.weight *= 30
+    folder = checkpoints.save(model, tmp_path / "model")
+    result, blind = (compressed(folder, "int4", calibration, bits=6) for calibration in (None, "none"))
+
+    def raised_layers(tensors):
+        return {path.split(".")[2] for path in tensors if tensors[path].format == "int8" and ".layers." in path}
+
+    assert (raised_layers(result.tensors), raised_layers(blind.tensors)) == ({"0"}, {"0", "1"})
+    count = sum(weight.numel() for weight in model.parameters())
+    kept = sum(2 * weight.numel() for path, weight in model.named_parameters() if path not in result.tensors)
+    assert result.bits_per_weight == 8 * (kept + sum(packed.bytes for packed in result.tensors.values())) / count
+    assert 5.7 < result.bits_per_weight <= 6
+    assert result.bits_per_weight < result.budget_for(0.2, 0.1) < result.budget_for(0.2, 0.01) < 9
+
+
+def test_the_same_options_give_the_same_bytes_and_a_file_gives_others(llama, compressed, tmp_path):
+    reports = []
+    first = compressed(llama, "lut4", progress=lambda *report: reports.append(report))
+    torch.manual_seed(1)
+    assert stored(first) == stored(compressed(llama, "lut4"))
+    assert first.bits_per_weight <= 4.75
+    assert {packed.format for packed in first.tensors.values()} <= {"lut4", "lut6", "int8"}
+    done, total = zip(*(report[1:] for report in reports if report[0] == "Compressing weights"), strict=True)
+    assert list(done) == sorted(done) and set(total) == {done[-1]}
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(400))))
+    assert stored(first) != stored(compressed(llama, "lut4", str(tmp_path / "text.txt")))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba2"])
+@torch.no_grad()
+def test_the_default_text_is_the_models_own(kind, tiny):
+    folder = tiny(kind, **TWO_LAYERS)
+    ids = text.tokens(opened(folder)[0], Compression("int4"), silent)
+    logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits[:, 4:-1]
+    assert ids.shape == (40, LENGTH)
+    # It is drawn from the likeliest 100 tokens of 320.
+    assert (logits > logits.gather(-1, ids[:, 5:, None])).sum(-1).max() < 110
+
+
+def test_the_openings_share_no_phrase_with_the_gate():
+    gate = " ".join(" ".join(PASSAGES).lower().split())
+    for opening in (*DOCUMENTS, *REQUESTS):
+        words = opening.lower().split()
+        assert not any(" ".join(words[at : at + 4]) in gate for at in range(max(1, len(words) - 3))), opening
+
+
+def test_a_long_file_is_sampled_to_its_end_and_a_short_one_refused(llama, tmp_path, monkeypatch):
+    source, file = opened(llama)[0], tmp_path / "text.txt"
+    file.write_text("".join(letter * 50_000 for letter in "abcd"))
+    ids = text.tokens(source, Compression("int4", str(file)), silent)
+    assert [letter for letter, _ in itertools.groupby(source.tokenizer.decode(ids.flatten()))] == list("abcd")
+    monkeypatch.setattr(text, "LEAST_CALIBRATION_TOKENS", 100_000)
+    with pytest.raises(InputError, match="too short"):
+        text.tokens(source, Compression("int4", str(file)), silent)
+
+
+def test_a_table_of_positions_is_compressed_as_the_package_has_it(tiny, compressed):
+    result = compressed(tiny("gpt2", num_hidden_layers=1), "int4", settings=Settings(context=64))
+    assert result.tensors["transformer.wpe.weight"].shape == (4096, 64)
+    assert "Calibration does not reach transformer.wpe.weight: rounded without it." in result.notes
+
+
+def test_formats_are_set_by_name_and_the_last_pattern_wins(llama, compressed):
+    pins = (("*.mlp.*", "lut6"), ("*.1.mlp.up*", "int8"), ("lm_head.weight", "fp16"))
+    formats = {
+        path: packed.format for path, packed in compressed(llama, "int4", "none", tensor_formats=pins).tensors.items()
+    }
+    assert [formats[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in (0, 1)] == ["lut6", "int8"]
+    assert formats["model.embed_tokens.weight"] == "int4" and "lm_head.weight" not in formats
+
+
+def test_a_pattern_covers_the_parts_of_a_split_table():
+    weights = {f"table.weight.from_{start}": [torch.zeros(64, 64)] for start in (0, 64)}
+    weights["twice.weight"] = [torch.zeros(64, 64), torch.ones(64, 64)]
+    entries = inventory.entries(weights, Compression("int4", tensor_formats=(("table.weight", "int8"),)))
+    assert [entry.formats for entry in entries] == [("int8",), ("int8",)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"bits": 4.2}, r"Give --bits 4\.\d+ or more"), ({"tensor_formats": (("*embd*", "int8"),)}, r"layers\.\*\.mlp")],
+)
+def test_what_cannot_be_met_is_refused_before_any_work(options, message, llama, compressed):
+    with pytest.raises(InputError, match=message):
+        compressed(llama, "int4", progress=lambda *report: pytest.fail("work began"), **options)
+
+
+@torch.no_grad()
+def test_a_checkpoint_on_a_grid_is_kept_and_takes_no_more_bits(tmp_path, compressed):
+    model = checkpoints.build("llama", **TWO_LAYERS)
+    for weight in (weight for weight in model.parameters() if weight.dim() == 2):
+        weight.mul_(32).round_().clamp_(-8, 7).div_(32)
+    folder = checkpoints.save(model, tmp_path / "model")
+    result = compressed(folder, "int4", bits=8)
+    assert {(packed.format, packed.error) for packed in result.tensors.values()} == {("int4", 0)}
+    assert "kept on it" in result.notes[-1]
+    assert "--weights int4 would keep" in compressed(folder, "lut4", "none").notes[-1]

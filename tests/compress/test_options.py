@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import pytest
+
+from convert_cli.compress import options
+from convert_cli.compress.options import Compression, calibration_text, check_target
+from convert_cli.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"weights": "in4"}, "Did you mean int4"),
+        ({"weights": "fp16"}, "no weight format 'fp16'"),
+        ({"bits": 3.9}, "from 4 to 16"),
+        ({"weights": "lut6", "bits": 5}, "from 6 to 16"),
+        ({"bits": float("nan")}, "from 4 to 16"),
+        ({"bits": "5"}, "from 4 to 16"),
+        ({"calibration": ""}, "a text file or none"),
+        ({"tensor_formats": "*=int8"}, "pairs"),
+        ({"tensor_formats": [("*",)]}, "a pattern and a format"),
+        ({"tensor_formats": [("*", "int3")]}, "no weight format 'int3'"),
+    ],
+)
+def test_a_bad_choice_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        Compression(**{"weights": "int4"} | given)
+
+
+def test_the_narrow_formats_are_calibrated_unless_told_otherwise():
+    assert [name for name in options.FORMATS if Compression(name).is_calibrated] == ["int4", "lut6", "lut4"]
+    assert Compression("int8", "text.txt").is_calibrated
+    assert not Compression("INT4", "none").is_calibrated
+
+
+@pytest.mark.parametrize("compression", [Compression("int4"), Compression("lut4", tensor_formats=(("*", "int4"),))])
+def test_int4_names_the_target_that_has_it(compression):
+    check_target(compression, 18)
+    with pytest.raises(InputError, match="--target ios18 or macos15, or one of int8, lut6, lut4"):
+        check_target(compression, 17)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot be read"),
+        (b"\xff" * 2000, "not UTF-8"),
+        (b"Hi" + b" " * 2000, "too short"),
+        (b"a" * 5000, "limit"),
+    ],
+    ids=["missing", "binary", "short", "large"],
+)
+def test_a_calibration_file_that_cannot_serve_is_refused(content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(options, "MOST_CALIBRATION_BYTES", 4096)
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        calibration_text(Compression("int4", str(tmp_path / "text")))
+
+
+def test_the_options_import_without_torch():
+    code = "import sys, convert_cli.compress.options; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
