@@ -5,7 +5,9 @@ until attention is far from uniform, and vectors are moved off 0 and 1. A slidin
 """
 
 import copy
+import re
 
+import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -106,3 +108,12 @@ def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_in_wrapper(decoder, wrapper_config, folder):
+    """As a multimodal checkpoint whose towers are left out."""
+    save(decoder, folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    renamed = {re.sub(r"^model\.", "model.language_model.", name): x.clone() for name, x in weights.items()}
+    safetensors.torch.save_file(renamed, folder / "model.safetensors")
+    wrapper_config.save_pretrained(folder)

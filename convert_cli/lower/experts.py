@@ -36,7 +36,7 @@ def routed(node: Node, x: Var, matrices: Var, chosen: Var, inputs_last: bool) ->
 
     # A place that no row takes is filled with row 0, and its result is never read.
     vacant = mb.mul(x=counting(times(blocks, height)), y=0)
-    sources = mb.scatter(data=vacant, indices=places, updates=counting(rows))
+    sources = mb.scatter(data=vacant, indices=places, updates=counting(rows), mode="update")
     dealt = reshape(mb.gather(x=x, indices=sources), [blocks, height, x.shape[1]])
     products = mb.matmul(x=dealt, y=mb.gather(x=matrices, indices=owners), transpose_y=inputs_last)
     return mb.gather(x=reshape(products, [-1, products.shape[2]]), indices=places)

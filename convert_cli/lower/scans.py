@@ -45,7 +45,11 @@ def _loop(
         # A slice of a chunk would not fit a shorter prompt when Core ML works out the shapes, though it never runs.
         tokens = mb.add(x=at, y=np.arange(size, dtype=np.int32))
         part, state = turn(state, *(mb.gather(x=x, indices=tokens, axis=1) for x in operands))
-        return mb.add(x=at, y=size), mb.scatter(data=results, indices=tokens, updates=part, axis=1), state
+        return (
+            mb.add(x=at, y=size),
+            mb.scatter(data=results, indices=tokens, updates=part, axis=1, mode="update"),
+            state,
+        )
 
     first = mb.const(val=np.array([start], np.int32)) if isinstance(start, int) else mb.expand_dims(x=start, axes=[0])
     more = partial(_is_before, stop)

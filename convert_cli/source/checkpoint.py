@@ -61,6 +61,12 @@ def tensors(files: list[Path]) -> dict[str, torch.Tensor]:
     return found
 
 
+def is_float8(tensor: torch.Tensor) -> bool:
+    """Of a tensor that `tensors` gave: how it is stored."""
+    stored = getattr(getattr(tensor, "recipe", None), "dtype", tensor.dtype)
+    return stored.is_floating_point and stored.itemsize == 1
+
+
 def _deferred(recipe: Stored | torch.Tensor, shape: Any) -> Deferred:
     return Deferred(recipe, shape, torch.float32 if recipe.dtype.is_floating_point else recipe.dtype)
 

@@ -9,7 +9,7 @@ from convert_cli.errors import InputError
 from convert_cli.source.checkpoint import read_json
 from convert_cli.source.location import Location
 
-_USE_ORIGINAL = "Convert the unquantised transformers model that it was made from; --weights compresses it."
+USE_ORIGINAL = "Convert the unquantised transformers model that it was made from; --weights compresses it."
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _DECODERS_ONLY = "Only decoders (causal language models) can be converted."
 
@@ -18,15 +18,13 @@ def read(location: Location, trust_remote_code: bool) -> Any:
     path = location.folder / "config.json"
     if not path.is_file():
         if any(location.folder.glob("*.gguf")) or location.name.lower().endswith("gguf"):
-            raise InputError(f"{location} is a GGUF model.", _USE_ORIGINAL)
+            raise InputError(f"{location} is a GGUF model.", USE_ORIGINAL)
         raise InputError(f"{location} has no config.json.", "Give a model saved by transformers' `save_pretrained`.")
     raw = read_json(path)
     if "quantization" in raw:
-        raise InputError(f"{location} is a quantised MLX model.", _USE_ORIGINAL)
+        raise InputError(f"{location} is a quantised MLX model.", USE_ORIGINAL)
     if quantised := raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
-        raise InputError(
-            f"{location} is already quantised ({quantised.get('quant_method', 'unnamed')}).", _USE_ORIGINAL
-        )
+        raise InputError(f"{location} is already quantised ({quantised.get('quant_method', 'unnamed')}).", USE_ORIGINAL)
 
     kind = raw.get("model_type")
     brings_code = "AutoModelForCausalLM" in raw.get("auto_map", {})

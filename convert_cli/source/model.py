@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from convert_cli.errors import InputError
 from convert_cli.progress import Progress, silent
 from convert_cli.source import checkpoint, configuration, deferred
 from convert_cli.source import tokenizer as tokenizers
+from convert_cli.source.adapter import Adapter
 from convert_cli.source.location import Location, locate
 
 
@@ -24,6 +25,9 @@ class Source:
     tokenizer: Any
     trust_remote_code: bool
     progress: Progress
+    # Where the config and the weights are. It is `location`, unless that holds an adapter.
+    base: Location
+    adapter: Adapter | None
 
     @staticmethod
     def open(
@@ -31,15 +35,18 @@ class Source:
     ) -> "Source":
         location = locate(model, revision, trust_remote_code, progress)
         progress("Reading the model")
-        config = configuration.read(location, trust_remote_code)
-        tokenizer = tokenizers.load(location.folder, str(location), trust_remote_code)
-        return Source(location, config, tokenizer, trust_remote_code, progress)
+        adapter = Adapter.at(location, progress)
+        base = adapter.base(trust_remote_code) if adapter else location
+        config = configuration.read(base, trust_remote_code)
+        holder = location if tokenizers.vocabulary_in(location.folder) else base
+        tokenizer = tokenizers.load(holder.folder, str(holder), trust_remote_code)
+        return Source(location, config, tokenizer, trust_remote_code, progress, base, adapter)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        settings = self.location.folder / "generation_config.json"
+        files = [location.folder / "generation_config.json" for location in (self.location, self.base)]
         listed = (
-            checkpoint.read_json(settings).get("eos_token_id") if settings.is_file() else None,
+            *(checkpoint.read_json(file).get("eos_token_id") for file in files if file.is_file()),
             getattr(self.config, "eos_token_id", None),
             getattr(self.config.get_text_config(), "eos_token_id", None),
             self.tokenizer.eos_token_id,
@@ -49,25 +56,47 @@ class Source:
 
     @cached_property
     def weights(self) -> dict[str, torch.Tensor]:
-        folder = self.location.folder
-        files = checkpoint.weight_files(folder, lambda name: self.location.find(name, self.progress))
+        """As they are stored, without the adapter."""
+        folder = self.base.folder
+        files = checkpoint.weight_files(folder, lambda name: self.base.find(name, self.progress))
         if not files and any(folder.glob("*.gguf")):
-            raise InputError(f"{self.location} is a GGUF model.", "Convert the transformers model it was made from.")
+            raise InputError(f"{self.base} is a GGUF model.", "Convert the transformers model it was made from.")
         if not files:
-            raise InputError(f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin.")
-        return checkpoint.tensors(files)
+            raise InputError(f"{self.base} has no weights: neither model.safetensors nor pytorch_model.bin.")
+        tensors = checkpoint.tensors(files)
+        # Its scales would be tensors that the model does not know, and transformers would drop them.
+        if narrow := next((name for name, tensor in tensors.items() if checkpoint.is_float8(tensor)), None):
+            raise InputError(f"{self.base} is already quantised: {narrow} is in FP8.", configuration.USE_ORIGINAL)
+        return tensors
 
     @cached_property
     def _skeleton(self) -> Any:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+        build = partial(AutoModelForCausalLM.from_config, trust_remote_code=self.trust_remote_code)
+        try:
+            with torch.device("meta"):
+                try:
+                    return build(self.config)
+                except ImportError:
+                    if self.config.get_text_config() is self.config:
+                        raise
+                    # A tower needs a library that is not installed, as Gemma 3n's needs timm. The decoder does not.
+                    return build(self.config.get_text_config())
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise InputError(f"transformers cannot build {self.base}. {type(error).__name__}: {reason}") from error
 
     def load(self, **implementations: str) -> Any:
         """A fresh fp32 copy of the model. It is cheap, since no weight is read."""
+        load = partial(self._load, **implementations)
+        return self.adapter.merged(load, self.weights, self._skeleton) if self.adapter else load(self.weights)
+
+    def _load(self, weights: dict[str, torch.Tensor], **implementations: str) -> Any:
+        if self._skeleton.config.model_type != self.config.model_type:
+            weights = _unwrapped(weights, self._skeleton)
         model, found = type(self._skeleton).from_pretrained(
             None,
             config=self._skeleton.config,
-            state_dict=dict(self.weights),
+            state_dict=dict(weights),
             dtype=torch.float32,
             use_kernels=False,
             ignore_mismatched_sizes=True,
@@ -78,10 +107,15 @@ class Source:
         mend = "Check that config.json and the weights belong together."
         if mismatched := sorted(found["mismatched_keys"]):
             name, stored, expected = mismatched[0]
-            raise InputError(f"{name} in {self.location} has shape {list(stored)}, not {list(expected)}.", mend)
+            raise InputError(f"{name} in {self.base} has shape {list(stored)}, not {list(expected)}.", mend)
         if missing := sorted(found["missing_keys"]):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise InputError(f"{self.location} lacks the weight {missing[0]}{more}.", mend)
+            raise InputError(f"{self.base} lacks the weight {missing[0]}{more}.", mend)
+        for name, _ in model.named_parameters():
+            if name in weights and not weights[name].is_floating_point():
+                raise InputError(
+                    f"{self.base} is already quantised: {name} holds integers.", configuration.USE_ORIGINAL
+                )
         return model.requires_grad_(False)
 
     @cached_property
@@ -97,7 +131,16 @@ class Source:
             for tensor in tensors
             if tensor.dim() == 1 or tensor.numel() == largest
         }
-        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
+        return hashlib.sha256(b"".join(sorted(samples)) + (self.adapter.digest if self.adapter else b"")).hexdigest()[
+            :16
+        ]
+
+
+def _unwrapped(weights: dict[str, torch.Tensor], decoder: Any) -> dict[str, torch.Tensor]:
+    """A multimodal checkpoint's tensors, under the names that its decoder alone has for them."""
+    own = decoder.state_dict().keys()
+    shorter = {name: name.replace("language_model.", "", 1) for name in weights}
+    return {shorter[name] if shorter[name] in own else name: tensor for name, tensor in weights.items()}
 
 
 def layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -14,9 +14,13 @@ _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.j
 _BESIDE = ("special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 
 
+def vocabulary_in(folder: Path) -> Path | None:
+    return next((file for pattern in _VOCABULARIES for file in folder.glob(pattern)), None)
+
+
 def load(folder: Path, label: str, trust_remote_code: bool = False) -> Any:
     # Without a vocabulary transformers builds an empty tokenizer and says nothing.
-    vocabulary = next((file for pattern in _VOCABULARIES for file in folder.glob(pattern)), None)
+    vocabulary = vocabulary_in(folder)
     if vocabulary is None:
         raise InputError(f"{label} has no tokenizer.", "Save the model's tokenizer there with `save_pretrained`.")
     refuse_lfs_pointer(vocabulary)
