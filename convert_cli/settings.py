@@ -152,6 +152,7 @@ class GateOptions:
     compute_units: str = "cpu-and-gpu"
     max_kl: float | None = None
     max_abs_diff: float | None = None
+    max_drift: float | None = None
     min_top_k_overlap: float | None = None
     min_argmax_agreement: float | None = None
     tie_margin: float | None = None
@@ -160,7 +161,7 @@ class GateOptions:
         _choose(self, "runtime", RUNTIMES)
         _choose(self, "compute_units", COMPUTE_UNITS)
         _bound(self, "top_k", int, 1, 64)
-        for name in ("max_kl", "max_abs_diff"):
+        for name in ("max_kl", "max_abs_diff", "max_drift"):
             _bound(self, name, int | float, 0)
         for name in ("min_top_k_overlap", "min_argmax_agreement", "tie_margin"):
             _bound(self, name, int | float, 0, 1)

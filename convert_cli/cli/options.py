@@ -101,9 +101,12 @@ gate = _all(
     click.option("--top-k", type=int, metavar="K", help="How many of the best tokens to compare. The default is 5."),
     click.option("--max-kl", type=float, metavar="X", help="Limit on each probe's mean KL divergence."),
     click.option("--max-abs-diff", type=float, metavar="X", help="Limit on the difference in any logit."),
+    click.option(
+        "--max-drift", type=float, metavar="X", help="Limit on the error, as a fraction of the logits' spread."
+    ),
     click.option("--min-argmax-agreement", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
     click.option("--min-top-k-overlap", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
-    click.option("--tie-margin", type=float, metavar="X", help="A tie, as a fraction of the largest logit."),
+    click.option("--tie-margin", type=float, metavar="X", help="A tie, as a fraction of the logits' spread."),
 )
 
 verbose = click.option("--verbose", "-v", is_flag=True, help="Show the libraries' logs, and tracebacks.")

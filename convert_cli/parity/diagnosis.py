@@ -61,10 +61,19 @@ def _rms(errors: torch.Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
+def departure(errors: torch.Tensor, noise: float) -> int | None:
+    """The first layer whose error jumps at most positions. `errors` is by layer and position."""
+    return _first_jump([float(row.median()) for row in errors], noise)
+
+
 def first_diverging_layer(errors: torch.Tensor, noise: float) -> int | None:
-    """`errors` is by layer and position, for the probes that failed."""
+    """For probes that failed, where a few positions may be all that is wrong."""
+    return _first_jump(list(map(_rms, errors)), noise)
+
+
+def _first_jump(errors: list[float], noise: float) -> int | None:
     before = 0.0
-    for number, error in enumerate(map(_rms, errors)):
+    for number, error in enumerate(errors):
         if math.isnan(error) or error > max(noise, _JUMP * before):
             return number
         before = max(before, error)

@@ -12,7 +12,7 @@ from convert_cli.parity import diagnosis, routing, rules
 from convert_cli.parity import limits as defaults
 from convert_cli.parity.metrics import Metrics, measure
 from convert_cli.parity.probes import Probe
-from convert_cli.parity.record import Failure, Position, ProbeResult, Report, Variant
+from convert_cli.parity.record import Failure, Limits, Position, ProbeResult, Report, Variant
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
 from convert_cli.runtime.driver import open_bundle
@@ -68,9 +68,10 @@ def _judge(
     pieces = runtime.logits(runs, watch.watchers() | routers.watchers(), lambda done: progress(stage, done, 1))
     # The watchers have all been called by the first piece.
     pieces = itertools.chain([next(pieces)], pieces)
-    exact = routers.followed(exact, rounding.tie_margin)
+    # A router's margin is a fraction of its largest score, which is several times its scores' spread.
+    exact = routers.followed(exact, rounding.tie_margin / 8)
     reference = reference if reference.twin else exact
-    measured = _measure(pieces, [reference, exact] if reference.twin else [reference], options.top_k, limits.tie_margin)
+    measured = _measure(pieces, [reference, exact] if reference.twin else [reference], options.top_k, limits)
     metrics, faults = measured[0], measured[-1]
 
     places = [(probe, index) for probe in probes for index in probe.positions]
@@ -82,16 +83,16 @@ def _judge(
         return Failure(probe.name, reason, index, reference.decode(probe.ids[index]))
 
     against = "against PyTorch with the same compressed weights, " if reference.twin else ""
-    broken = [
-        [failure(span.start + row, against + reason) for row, reason in rules.breaches(faults[span], rounding)]
-        for span in spans
-    ]
+    layer_errors, noise, broken = watch.errors(exact), defaults.layer_noise(settings), []
+    for span in spans:
+        breaches = rules.breaches(faults[span], rounding, departure=diagnosis.departure(layer_errors[:, span], noise))
+        broken.append([failure(span.start + row, against + reason) for row, reason in breaches])
     failures, failed = list(itertools.chain(*broken)), [number for number, found in enumerate(broken) if found]
     layer, bad_op, advice = None, None, []
     if failed:
         progress("Looking for the cause")
-        errors = torch.cat([watch.errors(exact)[:, spans[number]] for number in failed], dim=1)
-        layer = diagnosis.first_diverging_layer(errors, defaults.layer_noise(settings))
+        errors = torch.cat([layer_errors[:, spans[number]] for number in failed], dim=1)
+        layer = diagnosis.first_diverging_layer(errors, noise)
         suspect = min(failed, key=lambda n: (bool(metrics[spans[n]].is_finite.all()), len(probes[n].ids)))
         bad_op = diagnosis.first_bad_op(runtime, runs[suspect])
         advice = diagnosis.advice(settings, runtime.name, bad_op, is_unplaced=len(errors) > 0 and layer is None)
@@ -123,7 +124,9 @@ def _judge(
     )
 
 
-def _measure(pieces: Iterator[torch.Tensor], references: Sequence[Reference], top_k: int, tie: float) -> list[Metrics]:
+def _measure(
+    pieces: Iterator[torch.Tensor], references: Sequence[Reference], top_k: int, limits: Limits
+) -> list[Metrics]:
     vocabulary = references[0].vocabulary
     next_ids = torch.tensor([token for probe in references[0].probes for token in probe.next_ids()])
     step, start = max(1, _MEASURED_ELEMENTS // vocabulary), 0
@@ -135,7 +138,7 @@ def _measure(pieces: Iterator[torch.Tensor], references: Sequence[Reference], to
         for reference, measured in zip(references, parts, strict=True):
             expected = reference.expected(start, start + len(actual))
             for rows in (slice(first, first + step) for first in range(0, len(actual), step)):
-                measured.append(measure(expected[rows], actual[rows], following[rows], top_k, tie))
+                measured.append(measure(expected[rows], actual[rows], following[rows], top_k, limits))
         start += len(actual)
     assert start == len(next_ids), "the runtime returned too few positions"
     return list(map(Metrics.join, parts))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from convert_cli.parity.record import Limits
 from convert_cli.parity.reference import Expected
 
 
@@ -19,6 +20,9 @@ class Metrics:
     top_k_holds: torch.Tensor
     top_k_overlap: torch.Tensor
     abs_diff: torch.Tensor
+    unshifted_abs_diff: torch.Tensor
+    # The spread of the differences over that of the logits. Unlike KL, it holds when one token is certain.
+    drift: torch.Tensor
     kl: torch.Tensor
     # How much more the package's loss on the next token is than the reference's. NaN where no token follows.
     extra_loss: torch.Tensor
@@ -31,7 +35,7 @@ class Metrics:
         return Metrics(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Metrics)))
 
 
-def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, top_k: int, tie_margin: float) -> Metrics:
+def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, top_k: int, limits: Limits) -> Metrics:
     logits, ids = expected.logits, expected.ids
     aligned = actual if ids is None else actual.gather(-1, ids)
 
@@ -46,13 +50,17 @@ def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, to
     # `topk` orders equal logits as it likes, and an app's argmax takes the first.
     expected_id = logits.argmax(-1) if ids is None else best_ids[:, 0]
     actual_id = actual.argmax(-1)
-    tie = tie_margin * torch.stack(logits.aminmax(dim=-1)).abs().amax(0)[:, None]
+    magnitude = torch.stack(logits.aminmax(dim=-1)).abs().amax(0)
+    # Errors from the layers follow the spread. The last rounding follows the magnitude, in GPT-2 30 times that.
+    tie = limits.tie_margin * (expected.spread + magnitude / 64)[:, None]
     is_finite = torch.stack(actual.aminmax(dim=-1)).isfinite().all(0)
 
     # KL is summed from terms that are each small and never negative, since fp32 would cancel the usual ones.
     actual_sum = actual.logsumexp(-1)
     difference = aligned - logits
-    abs_diff = torch.stack(difference.aminmax(dim=-1)).abs().amax(0)
+    extremes = torch.stack(difference.aminmax(dim=-1))
+    shift = extremes.mean(0).clamp(-limits.shift_margin * magnitude, limits.shift_margin * magnitude)
+    drift = difference.std(-1) / expected.spread.clamp(min=1e-6)
     log_ratio = difference.sub_((actual_sum - expected.log_sum_exp)[:, None])
     p = (logits - expected.log_sum_exp[:, None]).exp_()
     q = (aligned - actual_sum[:, None]).exp_()
@@ -68,7 +76,9 @@ def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, to
         (expected_for(actual_id[:, None]) >= best[:, :1] - tie)[:, 0] & is_finite,
         (expected_for(chosen) >= best[:, -1:] - tie).float().mean(-1) * is_finite,
         (chosen[..., None] == best_ids[:, None]).any(-1).float().mean(-1) * is_finite,
-        abs_diff,
+        extremes.abs().amax(0),
+        (extremes - shift).abs().amax(0),
+        drift,
         kl,
         extra_loss.where(next_ids >= 0, torch.nan),
     )

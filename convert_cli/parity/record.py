@@ -17,8 +17,12 @@ class Limits:
     min_top_k_overlap: float
     # The share of positions whose argmax agrees, or flips within a tie.
     min_argmax_agreement: float
-    # A tie is a margin in the reference of at most this fraction of the position's largest logit magnitude.
+    # A tie is a margin in the reference of at most this fraction of the spread of the position's logits.
     tie_margin: float
+    # The mean, over positions, of the spread of the differences relative to the spread of the logits.
+    max_drift: float | None = None
+    # `max_abs_diff` excuses a shift that all of a position's logits share, up to this fraction of their magnitude.
+    shift_margin: float = 0.0
 
 
 @dataclass(frozen=True)

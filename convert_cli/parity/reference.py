@@ -27,11 +27,14 @@ class Expected:
     """The reference's logits at some positions: all of them, or those of the tokens `ids`."""
 
     logits: torch.Tensor
+    # These two are of all the logits. The spread is their standard deviation.
     log_sum_exp: torch.Tensor
+    spread: torch.Tensor
     ids: torch.Tensor | None = None
 
     def __getitem__(self, rows: slice) -> "Expected":
-        return Expected(self.logits[rows], self.log_sum_exp[rows], None if self.ids is None else self.ids[rows])
+        ids = None if self.ids is None else self.ids[rows]
+        return Expected(self.logits[rows], self.log_sum_exp[rows], self.spread[rows], ids)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def run(
         logits = torch.empty(len(row), outputs[0].shape[-1])
         for number in batch.unique().tolist():
             logits[batch == number] = deferred.rows(outputs[number], row[batch == number])
-        return Expected(logits, logits.logsumexp(-1))
+        return Expected(logits, logits.logsumexp(-1), logits.std(-1))
 
     complete = {path: parts for path, parts in drawn.items() if len(parts) == len(probes)}
     return Reference(

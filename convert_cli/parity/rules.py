@@ -9,10 +9,16 @@ from convert_cli.parity.record import Limits
 
 # No one position may have more than this many times the limit on mean KL, which a long probe would dilute.
 _POSITION_KL_FACTOR = 20
+_DRIFT_AFTER_DEPARTURE = 0.25
 
 
-def breaches(metrics: Metrics, limits: Limits, each_position: bool = True) -> Iterator[tuple[torch.Tensor, str]]:
-    """For each limit that is broken, the row that breaks it worst and the reason."""
+def breaches(
+    metrics: Metrics, limits: Limits, each_position: bool = True, departure: int | None = None
+) -> Iterator[tuple[torch.Tensor, str]]:
+    """For each limit that is broken, the row that breaks it worst and the reason.
+
+    `departure` is a layer whose error jumps at most positions, which rounding does not do.
+    """
     if not metrics.is_finite.all():
         yield metrics.is_finite.int().argmin(), "the logits hold NaN or infinity"
         return
@@ -27,6 +33,12 @@ def breaches(metrics: Metrics, limits: Limits, each_position: bool = True) -> It
     ):
         if not (share := float(holds.double().mean())) >= least:
             yield holds.float().argmin(), f"{name} {share:.1%}, ties excused, is under the limit of {least:.1%}"
-    if limits.max_abs_diff is not None and not metrics.abs_diff.max() <= limits.max_abs_diff:
-        reason = f"max abs diff {metrics.abs_diff.max():.3g} is over the limit of {limits.max_abs_diff:g}"
-        yield metrics.abs_diff.argmax(), reason
+    if limits.max_drift is not None:
+        most_drift = limits.max_drift * (1 if departure is None else _DRIFT_AFTER_DEPARTURE)
+        if not (drift := float(metrics.drift.mean())) <= most_drift:
+            cause = "" if departure is None else f"layer {departure} departs and "
+            reason = f"{cause}the logits drift by {drift:.2%} of their spread, over the limit of {most_drift:.2%}"
+            yield metrics.drift.argmax(), reason
+    if limits.max_abs_diff is not None and not metrics.unshifted_abs_diff.max() <= limits.max_abs_diff:
+        row = metrics.unshifted_abs_diff.argmax()
+        yield row, f"max abs diff {metrics.abs_diff[row]:.3g} is over the limit of {limits.max_abs_diff:g}"

@@ -21,6 +21,7 @@ from convert_cli.source.checkpoint import refuse_lfs_pointer
 
 FORMAT = 1
 _KEY = "coreml-convert.reference"
+_FIELDS = ("logits", "log_sum_exp", "spread", "ids")
 _TWIN = "twin."
 _KEPT, _SPREAD, _DECODED, _PIECE = 128, 62, 8, 64
 _SAVE_AGAIN = "Save it again with `convert verify --save-reference`."
@@ -52,8 +53,8 @@ def _tensors(reference: Reference) -> dict[str, torch.Tensor]:
         rank[rows, rank.argmin(-1)] = rank[rows, following[start : start + _PIECE]] = rank[:, spread] = torch.inf
         ids = rank.topk(min(_KEPT, reference.vocabulary)).indices
         logits, order = full.logits.gather(-1, ids).sort(descending=True, stable=True)
-        pieces.append((logits, full.log_sum_exp, ids.gather(-1, order).int()))
-    tensors = dict(zip(("logits", "log_sum_exp", "ids"), map(torch.cat, zip(*pieces, strict=True)), strict=True))
+        pieces.append((logits, full.log_sum_exp, full.spread, ids.gather(-1, order).int()))
+    tensors = dict(zip(_FIELDS, map(torch.cat, zip(*pieces, strict=True)), strict=True))
     return tensors | {f"sketch.{path}": sketch for path, sketch in reference.sketches.items()}
 
 
@@ -76,7 +77,8 @@ def load(path: Path, settings: Settings) -> Reference:
 
 
 def _results(header: dict[str, Any], tensors: dict[str, torch.Tensor], prefix: str) -> Reference:
-    kept = Expected(tensors[f"{prefix}logits"], tensors[f"{prefix}log_sum_exp"], tensors[f"{prefix}ids"].long())
+    logits, sums, spread, ids = (tensors[prefix + name] for name in _FIELDS)
+    kept = Expected(logits, sums, spread, ids.long())
     own, tokens = header["sets"][prefix], header["tokens"]
     return Reference(
         own["fingerprint"],

@@ -41,6 +41,8 @@ def limits(limit: Limits, top_k: int) -> str:
         parts.append(f"max abs diff at most {limit.max_abs_diff:g}")
     parts.append(f"top-{top_k} overlap at least {limit.min_top_k_overlap * 100:g}%")
     parts.append(f"argmax agreement at least {limit.min_argmax_agreement * 100:g}%")
+    if limit.max_drift is not None:
+        parts.append(f"drift at most {limit.max_drift:.2g}")
     parts.append(f"ties excused (margin {limit.tie_margin:.2g})")
     return ", ".join(parts)
 

@@ -88,7 +88,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_package(swap, tmp_path):
 
 def test_a_second_run_is_refused_and_ctrl_c_leaves_the_previous_package(tiny, previous, cli):
     before = contents(previous.parent)
-    with start(tiny("llama"), previous) as first:
+    with start(tiny("llama"), previous, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as first:
         while not first.stderr.readline().startswith("Exporting"):
             time.sleep(0.01)
             assert first.poll() is None

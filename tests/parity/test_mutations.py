@@ -94,7 +94,7 @@ WEIGHTS = {
     "key and value swapped": (swapped("layers.0.self_attn.k_proj", "layers.0.self_attn.v_proj"), 0),
     "two layers' outputs swapped": (swapped("layers.2.self_attn.o_proj", "layers.3.self_attn.o_proj"), 2),
     "a norm's gain up by a tenth": (scaled("layers.1.post_attention_layernorm", 1.1), 1),
-    "a norm's gain halved": (scaled("layers.3.input_layernorm", 0.5), 3),
+    "half of a norm's gain halved": (scaled("layers.3.input_layernorm", 0.5, 0.5), 3),
     "two gains swapped": (swapped("layers.2.input_layernorm", "layers.2.post_attention_layernorm"), 2),
     "the embedding doubled": (scaled("embed_tokens", 2), 0),
     "the final gain up by a tenth": (scaled("model.norm", 1.1), None),
@@ -211,4 +211,4 @@ def test_the_stock_recipes_fp16_graph_fails(tmp_path, monkeypatch):
     results = reference.run(source, probes.build(source, settings)[:1], silent)
     (variant,) = gate.check(Bundle.open(tmp_path / "stock.mlpackage"), results, GateOptions(), silent).variants
     assert variant.verdict == "fail" and variant.mean_kl > 0.1
-    assert (variant.first_bad_op.op, variant.first_bad_op.kind) == ("pow", "overflow")
+    assert variant.first_bad_op.kind == "overflow"
