@@ -1,10 +1,11 @@
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from convert_cli import settings
 from convert_cli.cli import console, options
 from convert_cli.errors import ConversionError
 from convert_cli.jobs import noise
@@ -12,45 +13,124 @@ from convert_cli.report import numbers
 
 if TYPE_CHECKING:
     from convert_cli.jobs.inspect import Inspection
+    from convert_cli.package.features import Feature
 
-_KINDS_SHOWN = 5
+_KINDS_SHOWN = 3
+
+Rows = Iterator[tuple[str, list[str]]]
 
 
 @click.command()
 @options.package
+@options.choice(
+    "--compute-units",
+    settings.COMPUTE_UNITS,
+    "On a Mac, what Core ML may plan with: cpu-and-gpu, cpu-only, cpu-and-ne or all. "
+    "The default is cpu-and-ne for a static package, and cpu-and-gpu for others.",
+)
 @options.verbose
-def command(package: str, verbose: bool) -> int:
-    """Show what a package holds, and lint it for what Core ML would refuse or miscompute."""
+def command(package: str, compute_units: str | None, verbose: bool) -> int:
+    """Show what a package holds, estimate its memory, and lint it for what Core ML would refuse or miscompute."""
     with noise.libraries(verbose):
         from convert_cli.jobs.inspect import inspect
 
-        found = inspect(Path(package))
-    console.facts(_facts(found))
+        found = inspect(Path(package), compute_units)
+    console.facts([*_contents(found), *_interface(found), *_memory(found), *_computation(found)])
     if errors := sum(finding.severity == "error" for finding in found.findings):
-        raise ConversionError(f"The lint found {errors} error{'s' * (errors > 1)} in {package}.")
+        raise ConversionError(f"The lint found {numbers.counted(errors, 'error')} in {package}.")
+    if found.plan and found.plan.failure:
+        raise ConversionError(found.plan.failure)
     return 0
 
 
-def _facts(found: "Inspection") -> Iterator[tuple[str, list[str]]]:
-    package, metadata = found.package, found.metadata
+def _contents(found: "Inspection") -> Rows:
+    bundle, metadata = found.bundle, found.metadata
     if metadata:
         yield "Model", [metadata.model, *([f"revision {metadata.revision}"] if metadata.revision else [])]
-        yield "Settings", [f"{metadata.settings}, by coreml-convert {metadata.version}"]
+        yield "Settings", [str(metadata.settings), f"by coreml-convert {metadata.version}"]
         yield "Stop ids", [", ".join(map(str, metadata.stop_ids)) or "none"]
-    yield "Size", [numbers.size(package.bytes)]
-    for title, features in (("Inputs", package.inputs), ("Outputs", package.outputs), ("States", package.states)):
-        alike = defaultdict(list)
-        for feature in features.values():
-            alike[f"{feature.dtype} {feature.shape_text if feature.ranges else 'shaped by the inputs'}"].append(
-                feature.name
-            )
-        yield title, [f"{_some(names)}: {kind}" for kind, names in alike.items()] or ["none"]
-    yield "Cache memory", [numbers.size(found.state_bytes)]
-    for precision, kinds in found.ops.items():
-        common = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(_KINDS_SHOWN))
-        yield f"Ops in {precision}", [f"{kinds.total():,} ({common}{', ...' * (len(kinds) > _KINDS_SHOWN)})"]
+    size, sizes = numbers.size(bundle.bytes), [package.bytes for package in bundle.packages]
+    parts = f" in {len(sizes)} packages, the largest {numbers.size(max(sizes))}" if len(sizes) > 1 else ""
+    yield "Size", [size + parts]
+    formats = found.memory.formats
+    lines = [
+        f"{name}: {numbers.size(held.bytes)} in {numbers.counted(held.tensors, 'tensor')}"
+        + f", {held.bits:.2f} bits per weight" * (held.bytes != held.decompressed_bytes)
+        for name, held in formats.items()
+    ]
+    if found.memory.is_compressed:
+        lines.append(f"{found.memory.bits_per_weight:.2f} bits per weight over all that is stored")
+    yield "Weights", lines or ["none"]
+
+
+def _interface(found: "Inspection") -> Rows:
+    whole = found.bundle.whole
+    if len(whole.signatures) > 1:
+        yield (
+            "Functions",
+            [", ".join(name + " (default)" * (name == whole.default_function) for name in whole.signatures)],
+        )
+    for title in ("Inputs", "Outputs", "States"):
+        yield title, _each({name: _features(getattr(one, title.lower())) for name, one in whole.signatures.items()})
+
+
+def _memory(found: "Inspection") -> Rows:
+    memory = found.memory
+    yield "Cache memory", [numbers.size(memory.states)]
+    output = "logits" if "logits" in found.bundle.whole.outputs else "outputs"
+    parts = {"weights": memory.weights, "states": memory.states, "activations": memory.activations}
+    lines = [f"an estimated {numbers.size(memory.total)} at the largest input"]
+    lines += [f"{numbers.size(size):>10} {name}" for name, size in (parts | {output: memory.logits}).items()]
+    if memory.decompressed_total > memory.total:
+        lines.append(f"{numbers.size(memory.decompressed_total)} if Core ML decompresses the weights as it loads")
+    yield "Device memory", lines
+    if found.warnings:
+        yield "iPhone limits", list(found.warnings)
+
+
+def _computation(found: "Inspection") -> Rows:
+    for precision, functions in found.ops.items():
+        named = len(found.bundle.whole.signatures) > 1
+        yield f"Ops in {precision}", [f"{name}: " * named + _most(kinds) for name, kinds in functions.items()]
+    yield "Neural Engine", _obstacles(found)
+    if (plan := found.plan) and not plan.failure:
+        subject = f"Core ML's plan for {found.bundle.whole.default_function} on this Mac, with {plan.compute_units}"
+        yield "Compute plan", [subject, *(f"{device}: {_most(kinds)}" for device, kinds in plan.ops.items())]
     yield "Lint", [f"{one.severity} ({one.rule}): {one.message}" for one in found.findings] or ["no findings"]
+
+
+def _obstacles(found: "Inspection") -> list[str]:
+    lines = list(found.obstacles.general)
+    for function, reasons in found.obstacles.ops.items():
+        if count := sum(kinds.total() for kinds in reasons.values()):
+            total = sum(functions[function].total() for functions in found.ops.values() if function in functions)
+            lines.append(f"{count:,} of the {total:,} ops in {function} are likely to stay off it:")
+            lines += [f"- {reason}: {_kinds(kinds)}" for reason, kinds in reasons.items()]
+    return lines or ["No known obstacle, which is no promise that Core ML will use it."]
+
+
+def _each(by_function: Mapping[str, list[str]]) -> list[str]:
+    """A line names its function unless all have it."""
+    lists = list(by_function.values())
+    shared = [line for line in lists[0] if all(line in lines for lines in lists)]
+    own = [f"{line} in {name}" for name, lines in by_function.items() for line in lines if line not in shared]
+    return own + shared or ["none"]
+
+
+def _features(features: Mapping[str, "Feature"]) -> list[str]:
+    alike = defaultdict(list)
+    for name, feature in features.items():
+        alike[f"{feature.dtype} {feature.shape_text if feature.ranges else 'shaped by the inputs'}"].append(name)
+    return [f"{_some(names)}: {kind}" for kind, names in alike.items()]
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+
+
+def _most(kinds: Counter[str]) -> str:
+    return f"{kinds.total():,} ({_kinds(kinds, _KINDS_SHOWN)}{', ...' * (len(kinds) > _KINDS_SHOWN)})"
+
+
+def _kinds(kinds: Counter[str], most: int | None = None) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(most))

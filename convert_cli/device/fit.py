@@ -1,4 +1,4 @@
-"""Holds a model against an iPhone's reported limits. Apple publishes none: docs/iphone.md gives the sources."""
+"""Holds a model against an iPhone's reported limits. docs/iphone.md gives their sources."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ PACKAGE_BYTES = 10**9
 APP_BYTES, ENTITLED_APP_BYTES = 3 * 10**9, 6 * 10**9
 
 # What each format averages under its default budget.
-BITS = {"int8": 8.0, "lut6": 6.5, "int4": 5.0, "lut4": 4.5}
+BITS = {"int8": 8.0, "lut6": 6.5, "int4": 5.0, "lut4": 4.75}
 _LEAST_TOKENS = 512
 # A flag that saves less than this share of the memory is not worth its cost.
 _LEAST_SAVING = 0.02
@@ -49,13 +49,17 @@ def _too_much_memory(memory: Estimate, settings: Settings) -> str:
         f"The estimate is past the {decimal(APP_BYTES)} that an iPhone 15 Pro is reported to give an app "
         f"({decimal(ENTITLED_APP_BYTES)} with the increased-memory-limit entitlement)."
     )
-    remedies = list(_remedies(memory, settings))
-    for limit in (APP_BYTES, ENTITLED_APP_BYTES):
-        if memory.total <= limit:
-            return f"{limits} It needs the entitlement."
-        for flags, total in remedies:
-            if total <= limit:
-                return f"{limits} With {flags} it would be about {decimal(total)}."
+    remedies = [(flags, total, f"about {decimal(total)}") for flags, total in _remedies(memory, settings)]
+    plain, entitled = (
+        next(((flags, size) for flags, total, size in remedies if total <= limit), None)
+        for limit in (APP_BYTES, ENTITLED_APP_BYTES)
+    )
+    if memory.total <= ENTITLED_APP_BYTES:
+        return f"{limits} It needs the entitlement{f', or {plain[0]} for {plain[1]}' if plain else ''}."
+    if plain:
+        return f"{limits} With {plain[0]} it would be {plain[1]}."
+    if entitled:
+        return f"{limits} With {entitled[0]} and the entitlement it would be {entitled[1]}."
     return f"{limits} No flags would make it fit."
 
 
@@ -69,7 +73,7 @@ def _remedies(memory: Estimate, settings: Settings) -> Iterator[tuple[str, int]]
     tokens = settings.tokens
     while True:
         shorter = [f"--{'length' if settings.length else 'context'} {tokens}"] * (tokens != settings.tokens)
-        # The rest grows at least in proportion to the tokens, but for the sliding layers of a static package.
+        # The rest is taken to be in proportion to the tokens.
         rest = (memory.total - memory.weights) * tokens // settings.tokens
         for format_flags, size in weights:
             if chosen := [*flags, *format_flags, *shorter]:

@@ -31,6 +31,14 @@ class Estimate:
     def decompressed_total(self) -> int:
         return self.total - self.weights + self.decompressed_weights
 
+    @property
+    def is_compressed(self) -> bool:
+        return any(held.bytes != held.decompressed_bytes for held in self.formats.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        return sum(self.formats.values(), Weights()).bits
+
 
 def estimate(bundle: Bundle) -> Estimate:
     whole, formats = bundle.whole, by_format(bundle.packages)

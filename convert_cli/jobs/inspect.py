@@ -4,39 +4,81 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from convert_cli.device import compute_plan, fit, memory, neural_engine
+from convert_cli.errors import ConversionError, InputError
+from convert_cli.package.bundle import Bundle
 from convert_cli.package.lint import Finding
 from convert_cli.package.metadata import FORMAT_KEY, Metadata
-from convert_cli.package.program import Op
-from convert_cli.package.reader import Package
+from convert_cli.package.program import Function, Op
 from convert_cli.runtime.lint import lint
+from convert_cli.settings import GateOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    compute_units: str
+    # By device, and then by kind.
+    ops: dict[str, Counter[str]]
+    # Why Core ML gave none.
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
 class Inspection:
-    package: Package
+    bundle: Bundle
     # None for a package from another converter.
     metadata: Metadata | None
-    state_bytes: int
-    # By the type that they compute in, and then by kind. Constants are not counted.
-    ops: dict[str, Counter[str]]
+    memory: memory.Estimate
+    # The iPhone's limits that it is past.
+    warnings: tuple[str, ...]
+    # By the type that they compute in, then by function, then by kind. Constants are not counted.
+    ops: dict[str, dict[str, Counter[str]]]
+    obstacles: neural_engine.Obstacles
+    # None where there is no Core ML to ask.
+    plan: Plan | None
     findings: list[Finding]
 
 
-def inspect(path: Path) -> Inspection:
-    package = Package.open(path)
-    body = package.function().body
-    ops: dict[str, Counter[str]] = {}
-    for op in body.walk():
-        if not op.is_constexpr:
-            ops.setdefault(_precision(op), Counter())[op.type] += 1
+def inspect(path: Path, compute_units: str | None = None) -> Inspection:
+    chosen = None if compute_units is None else GateOptions(compute_units=compute_units).compute_units
+    bundle = Bundle.open(path)
+    whole = bundle.whole
+    has_plan = compute_plan.is_available(whole.ios)
+    if chosen and not has_plan:
+        raise InputError(
+            "--compute-units asks Core ML for its plan, which needs a Mac that can run this package.", "Leave it out."
+        )
+    metadata = Metadata.of(whole) if FORMAT_KEY in whole.metadata else None
+    estimate, largest = memory.estimate(bundle), max(package.bytes for package in bundle.packages)
+    usual = "cpu-and-ne" if metadata and metadata.settings.static else GateOptions().compute_units
     return Inspection(
-        package,
-        Metadata.of(package) if FORMAT_KEY in package.metadata else None,
-        sum(value.type.bytes for value in body.inputs if value.type.kind == "state"),
-        dict(sorted(ops.items(), key=lambda entry: -entry[1].total())),
-        lint(package, read_weights=True),
+        bundle,
+        metadata,
+        estimate,
+        fit.warnings(largest, estimate, metadata.settings) if metadata else (),
+        _ops([whole.functions[name] for name in whole.signatures]),
+        neural_engine.obstacles(bundle),
+        _plan(bundle, chosen or usual) if has_plan else None,
+        lint(whole, read_weights=True),
     )
+
+
+def _ops(functions: list[Function]) -> dict[str, dict[str, Counter[str]]]:
+    ops: dict[str, dict[str, Counter[str]]] = {}
+    for function in functions:
+        for op in function.body.walk():
+            if not op.is_constexpr:
+                ops.setdefault(_precision(op), {}).setdefault(function.name, Counter())[op.type] += 1
+    return dict(sorted(ops.items(), key=lambda entry: -sum(kinds.total() for kinds in entry[1].values())))
 
 
 def _precision(op: Op) -> str:
     return (op.outputs or op.uses())[0].type.dtype
+
+
+def _plan(bundle: Bundle, compute_units: str) -> Plan:
+    """When Core ML refuses a package, the rest of the inspection is what may explain it."""
+    try:
+        return Plan(compute_units, compute_plan.placements(bundle, compute_units))
+    except ConversionError as error:
+        return Plan(compute_units, {}, error.cause)
