@@ -53,7 +53,8 @@ class Copy:
         values[: int(len(values) * share)] *= factor
 
     def swap(self, first, second):
-        for part in ("scale", "data") if self.package.metadata["coreml-convert.weight_errors"] != "{}" else ("scale",):
+        is_compressed = first.endswith("_proj") and self.package.metadata["coreml-convert.weight_errors"] != "{}"
+        for part in ("scale", "data")[: 1 + is_compressed]:
             one, other = self.stored(first, part), self.stored(second, part)
             one[:], other[:] = other.copy(), one.copy()
 
