@@ -67,6 +67,8 @@ def _sample(op: OpOverload, call: recorded.Arguments, inputs: int | None = None)
 
 def _defined_results(op: OpOverload, call: recorded.Arguments) -> Any:
     """The op's results and the arguments that it writes to, less what PyTorch leaves to each backend."""
+    if not torch.compiler.is_exporting() and not _shapes_agree(op, call):
+        raise RuntimeError(f"The shapes do not suit {op}.")
     formals = op._schema.arguments
     written_to = {formal.name: call[formal.name].clone() for formal in formals if formal.is_write}
     given = call | written_to
@@ -82,6 +84,18 @@ def _defined_results(op: OpOverload, call: recorded.Arguments) -> Any:
     if "output_mask" in call:
         return [part for part, wanted in zip(result, call["output_mask"], strict=True) if wanted]
     return result, [tensor for tensor in written_to.values() if tensor is not result]
+
+
+def _shapes_agree(op: OpOverload, call: recorded.Arguments) -> bool:
+    """What kernels take on trust, and resized inputs may break."""
+    if op is aten._embedding_bag.default and call.get("include_last_offset"):
+        return bool(call["offsets"][-1] == len(call["indices"]))
+    if op is aten._fft_c2r.default:
+        return call["self"].shape[call["dim"][-1]] == call["last_dim_size"] // 2 + 1
+    if op is aten.convolution_backward.default:
+        settings = (call[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
+        return aten.convolution(call["input"], call["weight"], None, *settings).shape == call["grad_output"].shape
+    return True
 
 
 def _judge(op: OpOverload, call: recorded.Arguments) -> Judge:

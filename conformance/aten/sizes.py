@@ -9,7 +9,14 @@ from torch import Tensor
 
 from conformance.aten.sample import Sample
 
-_GROWTHS = (lambda size, place: size + 1 + place % 3, lambda size, place: size + 1, lambda size, place: size * 2)
+# (size, the first size of all) -> a new size. Equal sizes stay equal: export leaves some that a kernel assumes to be
+# equal unrelated, and the backward kernels then write out of bounds.
+_GROWTHS = (
+    lambda size, first: size + 1 + size % 3,
+    lambda size, first: size + 1,
+    lambda size, first: size * 2,
+    lambda size, first: size + (size == first),
+)
 
 
 def other_sizes(sample: Sample, traced: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -18,12 +25,15 @@ def other_sizes(sample: Sample, traced: Sequence[Tensor]) -> list[list[Tensor]]:
     symbols = {node.expr: node.hint for node in nodes if node.expr.is_Symbol}
     if not symbols:
         return []
+    pinned = {size for constant in sample.constants for size in constant.shape}
     for grow in _GROWTHS:
-        values = {symbol: grow(size, place) for place, (symbol, size) in enumerate(symbols.items())}
+        values = {symbol: size if size in pinned else grow(size, nodes[0].hint) for symbol, size in symbols.items()}
         if not _allowed(nodes[0].shape_env, values):
             continue
         shapes = [[_evaluated(size, values) for size in tensor.shape] for tensor in traced]
         inputs = [_grown(tensor, shape) for tensor, shape in zip(sample.inputs, shapes, strict=True)]
+        if all(new.shape == old.shape for new, old in zip(inputs, sample.inputs, strict=True)):
+            continue
         try:
             if all(result.numel() for result in sample.results(inputs)):
                 return [inputs]

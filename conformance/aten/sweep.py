@@ -23,9 +23,10 @@ class Case:
 
 
 def cases_of(op: str) -> list[Case]:
-    """In a seeded order that mixes dtypes and sources, so that the first few stand for the rest."""
+    """In a seeded order, so that the first few stand for the rest. Those with an empty operand go last."""
     samples = list(enumerate(catalogue.samples_of(catalogue.core_ops()[op])))
     random.Random(0).shuffle(samples)
+    samples.sort(key=lambda entry: not all(x.numel() for x in (*entry[1].inputs, *entry[1].constants)))
     return [
         Case(op, number, dynamic, sample)
         for number, sample in samples

@@ -26,12 +26,7 @@ def test_there_are_193_core_ops():
 
 
 def test_a_sample_of_each_family_is_right():
-    cases = []
-    for op in QUICK:
-        whole = (
-            case for case in sweep.cases_of(op) if all(x.numel() for x in (*case.sample.inputs, *case.sample.constants))
-        )
-        cases += [next(whole), next(whole)]
+    cases = [case for op in QUICK for case in sweep.cases_of(op)[:2]]
     outcomes = sweep.run(cases, trial.PATCHED)
     assert {str(case): outcome for case, outcome in outcomes.items() if outcome.verdict != Verdict.PASSED} == {}
 
