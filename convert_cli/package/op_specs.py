@@ -4,7 +4,8 @@ This is the only module on the reading side that imports coremltools' private na
 """
 
 import functools
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -104,8 +105,10 @@ def _type_violation(op: Op, parameters: Any, opset: int) -> str | None:
     with MilFunction({}, opset_version=target[f"iOS{opset}"]):
         try:
             arguments = {}
+            # A saved program does not say which flexible sizes are equal, so those on the same axis are taken to be.
+            symbols: Mapping[int, Any] = defaultdict(get_new_symbol)
             for name, values in op.inputs.items():
-                stand_ins = [_stand_in(op.type, name, value) for value in values]
+                stand_ins = [_stand_in(op.type, name, value, symbols) for value in values]
                 arguments[name] = stand_ins if isinstance(parameters[name], TupleInputType) else stand_ins[0]
             built = getattr(Builder, op.type)(name="op", **arguments)
         except Exception as error:  # the definitions refuse with every kind of exception
@@ -121,10 +124,10 @@ def _type_violation(op: Op, parameters: Any, opset: int) -> str | None:
     return None
 
 
-def _stand_in(op_type: str, parameter: str, value: Value) -> Any:
+def _stand_in(op_type: str, parameter: str, value: Value, symbols: Mapping[int, Any]) -> Any:
     declared = value.type
     dtype = types.string_to_builtin(declared.dtype)
-    shape = [get_new_symbol() if size is None else size for size in declared.shape]
+    shape = [symbols[axis] if size is None else size for axis, size in enumerate(declared.shape)]
     mil_type = types.tensor(dtype, shape) if shape else dtype
     if declared.kind == "state":
         return Var(value.name, types.state(mil_type))

@@ -11,7 +11,7 @@ import torch
 
 from convert_cli.errors import ConversionError
 from convert_cli.package.reader import Package
-from convert_cli.runtime.interface import Feed, Run, Watcher
+from convert_cli.runtime.interface import Feed, Run, Session, Watcher
 from convert_cli.runtime.sweep import PIECE_ELEMENTS
 
 
@@ -24,7 +24,7 @@ class CoreML:
         self.model = functools.cache(self._load)
         self.model(package.default_function)
 
-    def start(self) -> "CoreMLSession":
+    def start(self) -> Session:
         return CoreMLSession(self)
 
     def logits(
@@ -37,7 +37,7 @@ class CoreML:
         for calls in runs:
             session = self.start()
             for call in calls:
-                logits = session.predict(call.feed)["logits"][0]
+                logits = session.predict(call.feed, call.function)["logits"][0]
                 done += 1
                 if advance:
                     advance(done / total)

@@ -19,7 +19,7 @@ class Call:
 
     feed: Feed
     rows: Sequence[int]
-    # None is the package's default function. A run never returns to a function that it has left.
+    # None is the package's default function.
     function: str | None = None
 
 

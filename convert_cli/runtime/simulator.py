@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from convert_cli.runtime.interface import Feed, NonFinite, Run, Watcher
 from convert_cli.runtime.rounding import rounding, to_tensor
 from convert_cli.runtime.states import State
 from convert_cli.runtime.steps import Binder, Frame, Step, run, unknown_ops
-from convert_cli.runtime.sweep import Lane, Sweep
+from convert_cli.runtime.sweep import Lane, Sweep, lanes_of
 
 # Once a package is asked for one prediction after another, this much of its weights stays in memory.
 KEPT_BYTES = 768 << 20
@@ -44,10 +45,10 @@ class Simulator:
         watchers: Mapping[str, Watcher] | None = None,
         advance: Callable[[float], None] | None = None,
     ) -> Iterator[Tensor]:
-        function = self.package.function()
         watchers = watchers or {}
-        sweep = Sweep(function, self._binder(function), watchers)
-        total, done = sweep.work(runs), 0.0
+        lanes = lanes_of(runs, self.package.default_function)
+        sweeps = self._sweeps(lanes, watchers)
+        total, done = sum(sweeps[lane.function].work(lane) for lane in lanes), 0.0
 
         def watch(lane: Lane, step: Step) -> None:
             for value in step.op.outputs:
@@ -60,21 +61,37 @@ class Simulator:
             if advance:
                 advance(min(1.0, done / total))
 
-        lanes = sweep.body(runs, functools.partial(self._frame, function), watch, count)
-        yield from sweep.head(lanes, _ignore, count)
+        self._bodies(lanes, sweeps, watch, count)
+        for name, own in itertools.groupby(lanes, lambda lane: lane.function):
+            yield from sweeps[name].head(list(own), _ignore, count)
 
     def first_non_finite(self, runs: Sequence[Run]) -> NonFinite | None:
-        function = self.package.function()
-        sweep = Sweep(function, self._binder(function))
-        open_frame = functools.partial(self._frame, function)
+        lanes = lanes_of(runs, self.package.default_function)
+        sweeps = self._sweeps(lanes, ())
         try:
-            lanes = sweep.body(runs, open_frame, lambda lane, step: _inspect(lane.run, step, lane.frame), _ignore)
-            for number, own in itertools.groupby(lanes, lambda lane: lane.run):
-                for _ in sweep.head(list(own), functools.partial(_inspect, number), _ignore):
+            self._bodies(lanes, sweeps, lambda lane, step: _inspect(lane.run, step, lane.frame), _ignore)
+            for (number, name), own in itertools.groupby(lanes, lambda lane: (lane.run, lane.function)):
+                for _ in sweeps[name].head(list(own), functools.partial(_inspect, number), _ignore):
                     pass
         except _Found as found:
             return found.args[0]
         return None
+
+    def _sweeps(self, lanes: Sequence[Lane], watched: Collection[str]) -> dict[str, Sweep]:
+        functions = {lane.function: self.package.function(lane.function) for lane in lanes}
+        return {name: Sweep(function, self._binder(function), watched) for name, function in functions.items()}
+
+    def _bodies(
+        self,
+        lanes: Sequence[Lane],
+        sweeps: Mapping[str, Sweep],
+        observe: Callable[[Lane, Step], None],
+        advance: Callable[[float], None],
+    ) -> None:
+        """Calls to one function go together, as far as the order within each run allows."""
+        turn = operator.attrgetter("phase", "function")
+        for (_, name), own in itertools.groupby(sorted(lanes, key=turn), turn):
+            sweeps[name].body(list(own), functools.partial(self._frame, self.package.function(name)), observe, advance)
 
     @torch.inference_mode()
     def _predict(self, states: dict[str, State], feed: Feed, name: str | None) -> dict[str, np.ndarray]:

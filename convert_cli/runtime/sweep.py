@@ -33,6 +33,9 @@ class Lane:
     number: int
     call: Call
     ends_run: bool
+    function: str
+    # How many times its run has changed function so far.
+    phase: int
     states: dict[str, State]
     frame: Frame = field(default_factory=dict)
 
@@ -70,16 +73,15 @@ class Sweep:
 
     def body(
         self,
-        runs: Sequence[Run],
+        lanes: Sequence[Lane],
         open_frame: Callable[[Feed, dict[str, State]], Frame],
         observe: Callable[[Lane, Step], None],
         advance: Callable[[float], None],
-    ) -> list[Lane]:
+    ) -> None:
         """Runs all but the head, calling `observe` after each step of each call.
 
         Each lane's frame is left with the wanted rows of the head's inputs. `advance` takes the work just done.
         """
-        lanes = _lanes(runs)
         for group in _groups(lanes):
             for lane in group:
                 lane.frame = open_frame(lane.call.feed, lane.states)
@@ -92,7 +94,6 @@ class Sweep:
                 if stretch.meeting:
                     _meet(stretch.meeting, group, observe)
                 advance(share)
-        return lanes
 
     def head(
         self, lanes: Sequence[Lane], observe: Callable[[Step, Frame], None], advance: Callable[[float], None]
@@ -112,9 +113,9 @@ class Sweep:
             advance(parts[0].shape[1] * self._head_cost)
             yield from (piece.float() for piece in frame.pop(self._logits)[0].split(piece_rows))
 
-    def work(self, runs: Sequence[Run]) -> float:
-        """The sum of all that `advance` is given."""
-        return sum(lane.tokens * self._body_cost + len(lane.call.rows) * self._head_cost for lane in _lanes(runs))
+    def work(self, lane: Lane) -> float:
+        """This lane's part of all that `advance` is given."""
+        return lane.tokens * self._body_cost + len(lane.call.rows) * self._head_cost
 
     def _wanted_rows(self, lane: Lane) -> Frame:
         inputs = {value: get(lane.frame) for value, get in self._head_inputs.items()}
@@ -128,11 +129,14 @@ def _cost(ops: Sequence[Op]) -> int:
     return 1 + sum(op.inputs["weight"][0].type.count for op in ops if op.type == "linear")
 
 
-def _lanes(runs: Sequence[Run]) -> list[Lane]:
-    lanes = []
+def lanes_of(runs: Sequence[Run], default_function: str) -> list[Lane]:
+    lanes: list[Lane] = []
     for run, calls in enumerate(runs):
         states: dict[str, State] = {}
-        lanes += [Lane(run, number, call, number == len(calls) - 1, states) for number, call in enumerate(calls)]
+        for number, call in enumerate(calls):
+            function = call.function or default_function
+            phase = lanes[-1].phase + (function != lanes[-1].function) if number else 0
+            lanes.append(Lane(run, number, call, number == len(calls) - 1, function, phase, states))
     return lanes
 
 

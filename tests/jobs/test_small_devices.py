@@ -1,8 +1,10 @@
 """Split, static and last-logits packages."""
 
 import json
+import platform
 import shutil
 
+import coremltools as ct
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from convert_cli.parity import limits
 from convert_cli.runtime import callers
 from convert_cli.runtime.simulator import Simulator
 from convert_cli.settings import Settings
+from tests.runtime.test_coreml import StandIn
 
 
 @pytest.mark.parametrize(
@@ -86,3 +89,11 @@ def test_a_damaged_folder_is_refused(converted, tmp_path):
             Bundle.open(folder).whole  # noqa: B018
     with pytest.raises(InputError, match="one part of a split model"):
         convert_cli.verify(folder / first["path"])
+
+
+def test_core_ml_runs_a_folder_one_package_after_another(converted, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("15.2", ("", "", ""), "arm64"))
+    folder = converted("gemma4_text", context=64, max_size=160_000)
+    monkeypatch.setattr(ct.models, "MLModel", StandIn)
+    report = convert_cli.verify(folder, compute_units="cpu-and-ne")
+    assert (report.verdict, report.runtime, report.compute_units) == ("pass", "coreml", "cpu-and-ne")
