@@ -15,6 +15,8 @@ aten = torch.ops.aten
 
 # A result that outgrows its operands is left to the device above this size. Floats get more room, for rotary tables.
 _MOST_ELEMENTS = {False: 1 << 16, True: 1 << 24}
+# What these leave in memory is overwritten before it is read, and may be NaN.
+_UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty)
 
 
 def value(node: object) -> Any:
@@ -39,6 +41,8 @@ def fold(graph: Graph) -> None:
             weights = [source for source in node.all_input_nodes if _is_deferred(value(source))]
             defers = bool(weights) and node.target is not operator.getitem
             result = derive(node.target, *args, **kwargs) if defers else node.target(*args, **kwargs)
+            if is_call(node, *_UNINITIALISED):
+                result = torch.zeros_like(result)
             node.op, node.args, node.kwargs = "get_attr", (), {}
             node.target = weights[0].target if weights else node.name
             _settle(node, result)

@@ -60,6 +60,7 @@ def export(model: torch.nn.Module, settings: Settings, function: str = "main") -
     if getattr(text, "use_bidirectional_attention", None) == "vision":
         # It changes the mask only among an image's tokens, and its code branches on the cache's length.
         text.use_bidirectional_attention = None
+    positions.settle_frequencies(model, settings.tokens, is_cached=bool(settings.context))
     step = _step(model, settings, function)
     with torch.no_grad():
         with _explained(stateful=bool(settings.context)), scans.replaced(model):

@@ -1,10 +1,11 @@
-"""Learned positions for the models that do not take `position_ids` as they are."""
+"""Positions, for the models that do more with them than take `position_ids` as they are."""
 
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from convert_cli.errors import ConversionError
 from convert_cli.export import constants
 from convert_cli.export.cache import FIRST_SLOT
 from coreml_patches.rewriting import argument, insert, is_call
@@ -16,6 +17,33 @@ def first(model: Any) -> int:
     """RoBERTa and its kin number positions from just after the padding token's id."""
     counters = (module for module in model.modules() if hasattr(module, "create_position_ids_from_input_ids"))
     return next((module.padding_idx + 1 for module in counters if hasattr(module, "position_embeddings")), 0)
+
+
+def settle_frequencies(model: Any, tokens: int, is_cached: bool) -> None:
+    """Dynamic and LongRoPE frequencies change once a text passes some length. Up to it, the test can go."""
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, dict):
+            module.rope_type = {
+                layer: _settled(kind, module, module.config.rope_parameters[layer], tokens, is_cached)
+                for layer, kind in kinds.items()
+            }
+        elif kinds in ("dynamic", "longrope"):
+            module.rope_type = _settled(kinds, module, module.config.rope_parameters, tokens, is_cached)
+
+
+def _settled(kind: str, module: Any, parameters: dict[str, Any], tokens: int, is_cached: bool) -> str:
+    if kind not in ("dynamic", "longrope"):
+        return kind
+    most = module.max_seq_len_cached if kind == "dynamic" else parameters["original_max_position_embeddings"]
+    if tokens <= most:
+        return "default"
+    if is_cached:
+        raise ConversionError(
+            f"This model's rotary frequencies ({kind}) change past {most} tokens, which would outdate the cached keys.",
+            f"Give --context {most} or less, or --length N for a fixed-length package.",
+        )
+    return kind
 
 
 def count_from_first_slot(graph: Graph, mask: Node) -> None:
