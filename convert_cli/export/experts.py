@@ -30,7 +30,9 @@ def rewrite(graph: Graph) -> None:
             if _is_gathered(gathered) and isinstance(size, int) and size == 1:
                 matrices, (chosen,) = gathered.args
                 x = insert(node, aten.squeeze.dims, vectors, [unit])
-                become(node, aten.unsqueeze.default, insert(node, ROUTED, x, matrices, chosen, unit == 2), unit)
+                product = insert(node, ROUTED, x, matrices, chosen, unit == 2)
+                product.meta["module"] = node.meta["module"]
+                become(node, aten.unsqueeze.default, product, unit)
                 break
     if products:
         graph.eliminate_dead_code()

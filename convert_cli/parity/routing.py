@@ -115,7 +115,7 @@ class RouterWatch:
         ]
 
     def _tables(self, batch: list[int], width: int) -> list[Tensor]:
-        """Each router's choices for a batch of probes, as `[probes * width, choices]`. Past a probe's end they are -1."""
+        """Each router's choices for a batch, as `[probes * width, choices]`. Past a probe's end they are -1."""
         tables = []
         for router in sorted(self._chosen):
             calls = self._chosen[router]
