@@ -76,6 +76,9 @@ def resolve(model: str | Path, options: dict[str, Any]) -> Request:
     entries = _entries(str(model), is_path=isinstance(model, Path))
     if given.keys() & {"context", "length"}:
         entries |= {"context": None, "length": None}
+    if "weights" in given:
+        # A preset's budget is for its own format.
+        entries.pop("bits", None)
     entries |= given
     if _is_path(entries["model"]) and not Path(entries["model"]).is_dir():
         raise InputError(f"The folder {entries['model']} does not exist.")

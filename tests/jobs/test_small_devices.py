@@ -25,7 +25,7 @@ from tests.runtime.test_coreml import StandIn
         {"length": 24, "max_size": "160kB", "last_logits": True},
         {"context": 80, "last_logits": True},
         {"context": 150, "static": True},
-        {"context": 80, "static": True, "last_logits": True, "max_size": "250kB", "weights": "int8"},
+        {"context": 80, "static": True, "last_logits": True, "max_size": "300kB", "weights": "int8"},
     ],
     ids=str,
 )
