@@ -1,5 +1,6 @@
 """The most memory that a function's intermediate results take at once, at its largest inputs."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ _IN_PLACE = {
 class Activations:
     # With the inputs, and without the states and the outputs.
     peak_bytes: int
+    # The same before the output head, which --last-logits leaves as it is.
+    layers_peak_bytes: int
     output_bytes: int
     # How many positions the largest output covers.
     output_rows: int
@@ -66,11 +69,22 @@ def activations(function: Function, signature: Signature) -> Activations:
     for buffer in set(buffers.values()) - {buffers.get(value) for value in body.outputs}:
         changes[buffer.first] += buffer.bytes
         changes[buffer.last + 1] -= buffer.bytes
-    live = peak = 0
-    for change in changes:
-        peak = max(peak, live := live + change)
+    live, head = list(itertools.accumulate(changes)), _head(body.outputs)
+    layers_end = next((step for step, (op, _) in enumerate(ops) if op in head), len(ops))
     rows = math.prod(shapes.of(max(body.outputs, key=shapes.bytes))[:-1]) if body.outputs else 1
-    return Activations(peak, sum(map(shapes.bytes, body.outputs)), rows)
+    return Activations(max(live), max(live[:layers_end], default=0), sum(map(shapes.bytes, body.outputs)), rows)
+
+
+def _head(outputs: tuple[Value, ...]) -> set[Op]:
+    """The ops from the last products to the outputs."""
+    head: set[Op] = set()
+    pending = list(outputs)
+    while pending:
+        op = pending.pop().producer
+        if op and op not in head and op.outputs[0].type.dtype.startswith("fp"):
+            head.add(op)
+            pending += [] if op.type in ("linear", "matmul") else op.uses()
+    return head
 
 
 def _score_bytes(attention: Op, shapes: "_Shapes") -> int:

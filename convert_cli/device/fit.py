@@ -68,7 +68,7 @@ def _remedies(memory: Estimate, settings: Settings) -> Iterator[tuple[str, int]]
     flags, least = [], memory.total * _LEAST_SAVING
     if memory.logits - (one_row := memory.logits // memory.logit_rows) > least:
         flags.append("--last-logits")
-        memory = dataclasses.replace(memory, logits=one_row)
+        memory = dataclasses.replace(memory, logits=one_row, activations=memory.layer_activations)
     weights = _smaller_weights(memory, settings)
     tokens = settings.tokens
     while True:

@@ -19,6 +19,8 @@ class Estimate:
     activations: int
     logits: int
     logit_rows: int
+    # What `activations` becomes when the head takes one position.
+    layer_activations: int
     # What `weights` becomes where Core ML decompresses them all as it loads them.
     decompressed_weights: int
     formats: dict[str, Weights]
@@ -57,6 +59,7 @@ def estimate(bundle: Bundle) -> Estimate:
         activations=call.peak_bytes,
         logits=call.output_bytes,
         logit_rows=call.output_rows,
+        layer_activations=call.layers_peak_bytes,
         decompressed_weights=weights.decompressed_bytes,
         formats=formats,
     )

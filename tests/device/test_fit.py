@@ -17,7 +17,7 @@ STATEFUL = Settings(context=2048)
 def memory(weights, states=0, logits=0):
     size = int(weights * GB)
     return Estimate(
-        size, int(states * GB), 0, int(logits * GB), 2048, size, {"fp16": Weights(1, size // 2, size, size)}
+        size, int(states * GB), 0, int(logits * GB), 2048, 0, size, {"fp16": Weights(1, size // 2, size, size)}
     )
 
 

@@ -30,6 +30,15 @@ def test_a_result_lives_until_its_last_use_at_the_largest_input(tmp_path, monkey
     assert memory.weights == memory.decompressed_weights == 2 * (matrices + biases)
 
 
+def test_a_head_in_pieces_is_told_apart_from_the_layers(tmp_path):
+    def function(x):
+        hidden = mb.linear(x=x, weight=random(32, 16))
+        return mb.concat(values=[mb.linear(x=hidden, weight=random(500, 32, seed=seed)) for seed in (0, 1)], axis=-1)
+
+    memory = estimated(tmp_path, function, [tensor(1, 8, 16)])
+    assert (memory.activations, memory.layer_activations) == (2 * 8 * (16 + 32 + 1000), 2 * 8 * (16 + 32))
+
+
 def test_attention_holds_its_scores_and_a_cache_counts_once(tmp_path):
     def function(x, cache):
         written = mb.slice_update(x=mb.read_state(input=cache), update=x, begin=[0] * 4, end=[1, 2, 8, 16])
