@@ -92,6 +92,16 @@ def _computation(found: "Inspection") -> Rows:
     for precision, functions in found.ops.items():
         named = len(found.bundle.whole.signatures) > 1
         yield f"Ops in {precision}", [f"{name}: " * named + _most(kinds) for name, kinds in functions.items()]
+    if found.experts:
+        yield (
+            "Experts",
+            [
+                f"{numbers.counted(cost.tokens, 'token')}: gathers {numbers.size(cost.gathered_bytes)} of "
+                f"{numbers.size(cost.stored_bytes)} ({numbers.size(cost.peak_bytes)} at once), "
+                f"for {cost.work:.2f} times the chosen experts' work"
+                for cost in found.experts
+            ],
+        )
     yield "Neural Engine", _obstacles(found)
     if (plan := found.plan) and not plan.failure:
         subject = f"Core ML's plan for {found.bundle.whole.default_function} on this Mac, with {plan.compute_units}"

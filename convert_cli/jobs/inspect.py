@@ -10,6 +10,7 @@ from convert_cli.package.bundle import Bundle
 from convert_cli.package.lint import Finding
 from convert_cli.package.metadata import FORMAT_KEY, Metadata
 from convert_cli.package.program import Function, Op
+from convert_cli.parity.routing import ExpertCost, expert_costs
 from convert_cli.runtime.lint import lint
 from convert_cli.settings import GateOptions
 
@@ -33,6 +34,7 @@ class Inspection:
     warnings: tuple[str, ...]
     # By the type that they compute in, then by function, then by kind. Constants are not counted.
     ops: dict[str, dict[str, Counter[str]]]
+    experts: list[ExpertCost]
     obstacles: neural_engine.Obstacles
     # None where there is no Core ML to ask.
     plan: Plan | None
@@ -57,6 +59,7 @@ def inspect(path: Path, compute_units: str | None = None) -> Inspection:
         estimate,
         fit.warnings(largest, estimate, metadata.settings) if metadata else (),
         _ops([whole.functions[name] for name in whole.signatures]),
+        expert_costs(whole),
         neural_engine.obstacles(bundle),
         _plan(bundle, chosen or usual) if has_plan else None,
         lint(whole, read_weights=True),

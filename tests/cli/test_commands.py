@@ -123,3 +123,8 @@ def test_inspect(converted, cli):
     assert status == 0
     for fact in ("inputIds: int32 [1, 1..64]", "keyCache", "Cache memory", "36.9 kB", "Ops in fp16", "no findings"):
         assert fact in output
+
+
+def test_inspect_shows_what_a_step_of_a_mixture_reads(converted, cli):
+    output = " ".join(cli("inspect", converted("mixtral", context=16))[1].split())
+    assert "Experts 1 token: gathers 294.9 kB of 589.8 kB" in output
