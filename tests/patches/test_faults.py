@@ -72,9 +72,7 @@ OPS = {
         lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask > 0, scale=0.1), QUERY, torch.ones(5, 5).tril(-1)
     ),
     "pooling indices": case(lambda x: F.max_pool2d(x, 2, ceil_mode=True, return_indices=True), IMAGE),
-    "a computed, dilated kernel": case(
-        lambda x, w: F.conv_transpose2d(x, w * 2, stride=2, dilation=2), IMAGE, normal(2, 3, 2, 2)
-    ),
+    "a computed, dilated kernel": case(lambda x, w: F.conv2d(x, w, dilation=2), IMAGE, KERNEL),
     "a stable sort": case(lambda a: (a % 3).sort(stable=True, descending=True), torch.arange(40).int()),
     "a filter in the frequency domain": case(
         lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x).conj()), X
