@@ -55,5 +55,8 @@ def outcome(model: str | Path, package: str, precisions: list[str]) -> dict[str,
     kl = {variant.name: float(f"{variant.mean_kl:.2g}") for variant in report.variants}
     if failed := next((variant for variant in report.variants if variant.failures), None):
         failure = failed.failures[0]
-        return {"status": "fail", "kl": kl, "cause": f"In {failed.name}, {failure.probe}: {failure.reason}."}
+        cause = f"In {failed.name}, {failure.probe}: {failure.reason}."
+        if failed.name == "fp16" and outcome(model, package, ["fp32"])["status"] == "pass":
+            cause += " In fp32 it passes."
+        return {"status": "fail", "kl": kl, "cause": cause}
     return {"status": "pass", "kl": kl}

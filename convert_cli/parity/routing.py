@@ -23,8 +23,6 @@ from convert_cli.parity.reference import Reference
 from convert_cli.runtime.interface import Run, Watcher
 from convert_cli.runtime.shapes import ShapeTracer
 
-_CHOOSERS = {"topk": 1, "reduce_argmax": 0}
-
 
 @dataclass(frozen=True)
 class ExpertCost:
@@ -79,9 +77,9 @@ class RouterWatch:
     def __init__(self, package: Package, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
         self._probes, self._runs = probes, runs
         self._routers = {
-            op.outputs[_CHOOSERS[op.type]].name: number
+            op.outputs[1].name: number
             for function in package.functions.values()
-            for number, op in enumerate(op for op in function.body.ops if op.type in _CHOOSERS)
+            for number, op in enumerate(op for op in function.body.ops if op.type == "topk")
         }
         # By router, and then by run and call: `[tokens, choices]`.
         self._chosen: dict[int, dict[tuple[int, int], Tensor]] = defaultdict(dict)
@@ -140,19 +138,13 @@ class _Following(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        name = getattr(func, "__name__", "")
-        if not (name in ("topk", "argmax") or (name == "max" and isinstance(result, tuple))) or not self._tables:
+        if func not in (torch.topk, Tensor.topk) or not self._tables or result[1].numel() != self._tables[0].numel():
             return result
-        scores, own = args[0], result if name == "argmax" else result[1]
-        if own.numel() != self._tables[0].numel():
+        scores, own, theirs = args[0], result[1], self._tables.pop(0)
+        if own.shape[:-1] != scores.shape[:-1]:
             return result
-        theirs, rows = self._tables.pop(0), scores.shape[:-1]
-        if own.shape not in (rows, (*rows, own.shape[-1])):
-            return result
-        chosen = self._choose(scores, own.reshape(*rows, -1), theirs.reshape(*rows, -1))
-        if name == "argmax":
-            return chosen.view(own.shape)
-        return type(result)((scores.gather(-1, chosen).view(own.shape), chosen.view(own.shape)))
+        chosen = self._choose(scores, own, theirs.view(own.shape))
+        return type(result)((scores.gather(-1, chosen), chosen))
 
     def _choose(self, scores: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
         ordered = theirs.sort().values
