@@ -51,6 +51,9 @@ def write(name, folder):
     for number, (key, shape) in enumerate(shapes.items(), 1):
         tensor = torch.empty(shape, dtype=torch.bfloat16)
         shard[key] = tensor.uniform_(-0.035, 0.035) if len(shape) > 1 else tensor.fill_(gain)
+        if config.model_type == "gemma4_text" and key.endswith("q_norm.weight"):
+            # Gemma 4 does not scale its scores. With a gain of 1, random attention amplifies any rounding.
+            tensor /= len(tensor) ** 0.5
         if number == len(shapes) or sum(map(torch.numel, shard.values())) > _SHARD_ELEMENTS:
             files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
             safetensors.torch.save_file(shard, folder / files[key], {"format": "pt"})

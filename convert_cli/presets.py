@@ -11,7 +11,7 @@ from typing import Any
 from convert_cli.compress.options import NO_CALIBRATION, Compression, calibration_text, check_target
 from convert_cli.errors import InputError
 from convert_cli.settings import GateOptions, Settings, names, suggestion
-from convert_cli.textfile import read_text
+from convert_cli.textfile import expanded, read_text
 
 COMMANDS = ("verify", "compare", "generate", "inspect", "presets")
 
@@ -31,13 +31,28 @@ class Request:
     gate: GateOptions
     # The rest of a `Compression`, whose format is the settings' or a variant's.
     tuning: dict[str, Any]
+    # The format that the preset's own budget is for.
+    budget_format: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """What the job reads, and so must not write."""
+        return [path for path in (self.model, self.gate.prompts, self.tuning.get("calibration")) if path]
 
     def compression(self, settings: Settings) -> Compression:
-        """Refuses what cannot work, so call it early too."""
-        chosen = Compression(str(settings.weights), **self.tuning)
-        check_target(chosen, settings.ios)
-        calibration_text(chosen)
-        return chosen
+        tuning = self.tuning if self.budget_format in (None, settings.weights) else self.tuning | {"bits": None}
+        return Compression(str(settings.weights), **tuning)
+
+    def check_compression(self, variants: Sequence[Settings]) -> None:
+        compressed = [settings for settings in variants if settings.weights]
+        if self.tuning and not compressed and not self.settings.weights:
+            raise InputError(
+                "--calibration, --bits and --tensor-format belong to compression.",
+                "Choose a format, as with --weights.",
+            )
+        for settings in compressed:
+            check_target(self.compression(settings), settings.ios)
+            calibration_text(self.compression(settings))
 
 
 def shipped() -> dict[str, Path]:
@@ -60,12 +75,12 @@ def read(path: Path) -> dict[str, Any]:
     if not entries.get("model"):
         raise InputError(f"{path} names no model.", 'Add a line such as model = "owner/name".')
     # Paths are relative to the preset.
-    folder = path.parent / Path(entries["model"]).expanduser()
+    folder = path.parent / expanded(entries["model"])
     if folder.is_dir() or _is_path(entries["model"]):
         entries["model"] = str(folder.absolute())
     for name in ("prompts", "calibration"):
         if entries.get(name, NO_CALIBRATION) != NO_CALIBRATION:
-            entries[name] = str(path.parent / Path(entries[name]).expanduser())
+            entries[name] = str(path.parent / expanded(entries[name]))
     return entries
 
 
@@ -76,17 +91,22 @@ def resolve(model: str | Path, options: dict[str, Any]) -> Request:
     entries = _entries(str(model), is_path=isinstance(model, Path))
     if given.keys() & {"context", "length"}:
         entries |= {"context": None, "length": None}
-    if "weights" in given:
-        # A preset's budget is for its own format.
-        entries.pop("bits", None)
+    budget_format = None if "bits" in given else str(entries.get("weights", "")).lower() or None
+    if "tensor_formats" in entries.keys() | given.keys():
+        # The last pattern that matches wins, so the flags' come after the preset's.
+        given["tensor_formats"] = _pairs(entries.get("tensor_formats", ())) + _pairs(given.get("tensor_formats", ()))
     entries |= given
     if _is_path(entries["model"]) and not Path(entries["model"]).is_dir():
         raise InputError(f"The folder {entries['model']} does not exist.")
     tuning = {name: entries[name] for name in _TUNING if name in entries}
-    if isinstance(tuning.get("tensor_formats"), dict):
-        tuning["tensor_formats"] = tuple(tuning["tensor_formats"].items())
     settings, gate = pick(Settings, entries), pick(GateOptions, entries)
-    return Request(entries["model"], entries.get("revision"), settings, gate, tuning)
+    return Request(entries["model"], entries.get("revision"), settings, gate, tuning, budget_format)
+
+
+def _pairs(formats: Any) -> tuple[Any, ...]:
+    if not isinstance(formats, dict | list | tuple):
+        raise InputError(f"tensor_formats must map patterns to formats, not be {formats!r}.")
+    return tuple(formats.items() if isinstance(formats, dict) else formats)
 
 
 def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:
@@ -104,7 +124,7 @@ def _is_path(model: str) -> bool:
 
 
 def _entries(model: str, is_path: bool) -> dict[str, Any]:
-    path, preset = Path(model).expanduser(), None if is_path else shipped().get(model.lower())
+    path, preset = expanded(model), None if is_path else shipped().get(model.lower())
     if preset and (path / "config.json").is_file():
         raise InputError(
             f"{model} is both a preset and a folder here.",

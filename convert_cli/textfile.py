@@ -1,5 +1,6 @@
-"""Reads the small text files that users write."""
+"""The paths that users type, and the small text files that they write."""
 
+import os
 from pathlib import Path
 
 from convert_cli.errors import InputError
@@ -7,7 +8,7 @@ from convert_cli.errors import InputError
 
 def read_text(path: Path, most_bytes: int) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with expanded(path).open(encoding="utf-8-sig") as file:
             text = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
@@ -18,3 +19,8 @@ def read_text(path: Path, most_bytes: int) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
     return text
+
+
+def expanded(path: str | Path) -> Path:
+    """A shell leaves `~` alone after `--option=`, and `Path.expanduser` raises for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from convert_cli.cli import console, options
-from convert_cli.jobs.compare import compare
+from convert_cli.jobs.compare import Incomplete, compare
 
 
 @click.command()
@@ -18,6 +18,10 @@ from convert_cli.jobs.compare import compare
 @options.verbose
 def command(model: str, **given: Any) -> int:
     """Build several variants, and compare them. No package is kept."""
-    with console.progress() as progress:
-        report = compare(model, progress=progress, **given)
+    try:
+        with console.progress() as progress:
+            report = compare(model, progress=progress, **given)
+    except Incomplete as error:
+        console.show(error.report)
+        raise
     return console.show(report)

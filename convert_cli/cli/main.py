@@ -1,5 +1,6 @@
 """Picks the command, and turns each kind of error into its exit status."""
 
+import atexit
 import difflib
 import os
 import signal
@@ -93,6 +94,7 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main(sys.argv[1:], "coreml-convert" if Path(sys.argv[0]).name == "coreml-convert" else "convert")
+    atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -119,7 +119,7 @@ class Build:
 
     def check(self, built: Built) -> Report:
         assert self._reference is not None
-        results = twin.added(self._reference, self.source, built.bundle, self._progress)
+        results = twin.added(self._reference, self.source, built.bundle, self._progress, built.bundle.path.parent)
         budget_for = built.compressed.budget_for if built.compressed else None
         return gate.check(built.bundle, results, self._request.gate, self._progress, budget_for)
 

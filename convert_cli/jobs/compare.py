@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convert_cli import presets
-from convert_cli.errors import InputError
+from convert_cli.errors import ConversionError, InputError
 from convert_cli.jobs import noise, outputs
 from convert_cli.package import layout
 from convert_cli.parity import prompts
@@ -16,6 +16,14 @@ from convert_cli.progress import Progress, silent
 from convert_cli.settings import WEIGHT_FORMATS
 
 _ON_FORMATS = "Apple recommends int4 in blocks for the GPU, and palettes (lut4, lut6) for the Neural Engine."
+
+
+class Incomplete(ConversionError):
+    """Some variants could not be built. `report` has the others."""
+
+    def __init__(self, report: Report, first: ConversionError) -> None:
+        super().__init__(first.cause, first.next_step)
+        self.report = report
 
 
 def compare(
@@ -36,10 +44,8 @@ def compare(
     names = list(dict.fromkeys(name.strip().lower() for name in listed if name.strip()))
     if not names:
         raise InputError("--variants names nothing.", "Give a list such as fp32,fp16,int8.")
-    for name in names:
-        if (variant := request.settings.as_variant(name)).weights:
-            request.compression(variant)
-    report_paths = outputs.report_paths(reports, request.gate.prompts)
+    request.check_compression([request.settings.as_variant(name) for name in names])
+    report_paths = outputs.report_paths(reports, request.files)
     given = prompts.read(request.gate.prompts)
 
     progress("Loading PyTorch and coremltools")
@@ -48,16 +54,26 @@ def compare(
 
         build = Build(request, given, trust_remote_code, Path(tempfile.gettempdir()), progress)
         checked, notes = [], [_ON_FORMATS] * any(name in WEIGHT_FORMATS for name in names)
+        unbuilt = []
         for name in names:
             with tempfile.TemporaryDirectory(prefix="coreml-convert-") as folder:
-                built = build.write(Path(folder, name + layout.SUFFIX), build.settings.as_variant(name), Path(folder))
-                checked.append(build.check(built))
-                notes += built.notes
+                try:
+                    built = build.write(
+                        Path(folder, name + layout.SUFFIX), build.settings.as_variant(name), Path(folder)
+                    )
+                    checked.append(build.check(built))
+                    notes += built.notes
+                except ConversionError as error:
+                    unbuilt.append(ConversionError(f"{name} is left out: {error.cause}", error.next_step))
+    if not checked:
+        raise unbuilt[0]
     report = dataclasses.replace(
         checked[0],
-        verdict="pass" if all(one.verdict == "pass" for one in checked) else "fail",
+        verdict="pass" if not unbuilt and all(one.verdict == "pass" for one in checked) else "fail",
         variants=tuple(one.variants[0] for one in checked),
-        notes=tuple(notes),
+        notes=(*notes, *(error.cause for error in unbuilt)),
     )
     outputs.write_reports(report, report_paths)
+    if unbuilt:
+        raise Incomplete(report, unbuilt[0])
     return report

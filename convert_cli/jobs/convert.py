@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from convert_cli import presets
-from convert_cli.errors import InputError
+from convert_cli.errors import ConversionError, Error, InputError
 from convert_cli.jobs import noise, outputs
 from convert_cli.package import destination, layout
 from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
 from convert_cli.progress import Progress, silent
 from convert_cli.settings import Settings
+from convert_cli.textfile import expanded
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,14 @@ def convert(
 ) -> Conversion:
     """`options` are a preset's keys: `target`, `precision`, `context`, `length`, `revision`, and the gate's."""
     request = presets.resolve(model, options)
-    report_paths = outputs.report_paths(reports, request.gate.prompts)
+    report_paths = outputs.report_paths(reports, request.files)
     if not verify and (report_paths or options.get("prompts")):
         raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
     given = prompts.read(request.gate.prompts) if verify else None
-    if request.settings.weights:
-        request.compression(request.settings)
-    elif request.tuning:
-        raise InputError("--calibration, --bits and --tensor-format belong to compression.", "Give --weights too.")
+    request.check_compression([request.settings])
     is_split = bool(request.settings.max_size)
-    path = Path(output or Path(request.model).resolve().name + (layout.SPLIT_SUFFIX if is_split else layout.SUFFIX))
+    default = Path(request.model).resolve().name + (layout.SPLIT_SUFFIX if is_split else layout.SUFFIX)
+    path = expanded(output or default)
 
     with destination.staged(path, is_split) as staging:
         progress("Loading PyTorch and coremltools")
@@ -61,7 +60,12 @@ def convert(
 
             build = Build(request, given, trust_remote_code, staging.folder, progress)
             built = build.write(staging.package, build.settings, staging.destination.parent)
-            report = build.check(built) if verify else None
+            try:
+                report = build.check(built) if verify else None
+            except Error as error:
+                kept = f"The package is kept, unchecked, as {staging.publish(passed=False)}."
+                kind = InputError if isinstance(error, InputError) else ConversionError
+                raise kind(error.cause, f"{error.next_step} {kept}".strip()) from error
             notes = [*built.notes, *built.fit]
         progress("Saving")
         path = staging.publish(passed=report is None or report.verdict == "pass")

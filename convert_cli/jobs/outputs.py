@@ -2,28 +2,35 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from convert_cli.errors import InputError
+from convert_cli.package import layout
 from convert_cli.parity.record import Report
 from convert_cli.report import files
+from convert_cli.textfile import expanded
 
 Paths = str | Path | Iterable[str | Path]
 
 
-def report_paths(reports: Paths, prompts: str | None) -> list[Path]:
-    paths = [Path(reports)] if isinstance(reports, str | Path) else list(map(Path, reports))
+def report_paths(reports: Paths, inputs: Sequence[str | Path]) -> list[Path]:
+    paths = list(map(expanded, [reports] if isinstance(reports, str | Path) else reports))
     for path in paths:
         files.check(path)
-        check_writable(path, prompts)
+        check_writable(path, inputs)
     return paths
 
 
-def check_writable(path: Path, prompts: str | None) -> None:
-    if prompts and path.resolve() == Path(prompts).resolve():
-        raise InputError(f"{path} holds the prompts, and would be overwritten.", "Give another path.")
+def check_writable(path: Path, inputs: Sequence[str | Path]) -> None:
+    """`inputs` are the files and folders that the job reads."""
+    target = path.resolve()
+    is_input = path.exists() and any(target.is_relative_to(expanded(given).resolve()) for given in inputs)
+    if is_input:
+        raise InputError(f"{path} is among the files that this command reads, and would be lost.", "Give another path.")
+    if any(folder.suffix in (layout.SUFFIX, layout.SPLIT_SUFFIX, ".tokenizer") for folder in target.parents):
+        raise InputError(f"{path} lies inside a package or its tokenizer.", "Give another path.")
     if path.is_dir():
         raise InputError(f"{path} is a folder.", "Give the path of a file.")
     with _explained(path):

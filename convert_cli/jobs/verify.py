@@ -11,6 +11,7 @@ from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
 from convert_cli.progress import Progress, silent
 from convert_cli.settings import GateOptions, names
+from convert_cli.textfile import expanded
 
 if TYPE_CHECKING:
     from convert_cli.package.metadata import Metadata
@@ -30,15 +31,16 @@ def verify(
     **options: Any,
 ) -> Report:
     """`options` are the gate's. A preset given as `model` supplies those that are left out."""
-    path = Path(package)
+    path = expanded(package)
     presets.refuse_unknown(options, names(GateOptions))
     request = presets.resolve(model, options | {"revision": revision}) if model else None
     gate_options = request.gate if request else presets.pick(GateOptions, options)
     if reference and (save_reference or options.get("prompts")):
         raise InputError("A saved reference brings its own prompts and results.", "Leave out --reference to make one.")
-    report_paths = outputs.report_paths(reports, gate_options.prompts)
+    inputs = [name for name in (path, reference, gate_options.prompts, request.model if request else None) if name]
+    report_paths = outputs.report_paths(reports, inputs)
     if save_reference:
-        outputs.check_writable(Path(save_reference), gate_options.prompts)
+        outputs.check_writable(expanded(save_reference), inputs)
     given = [] if reference else prompts.read(gate_options.prompts)
     if not path.exists():
         raise InputError(f"{path} does not exist.", "Give the path of a .mlpackage folder.")
@@ -55,7 +57,7 @@ def verify(
         metadata = opened.metadata
         selection.choose_runtime(gate_options.runtime, metadata.settings.ios)
         if reference:
-            results = saved.load(Path(reference), metadata.settings)
+            results = saved.load(expanded(reference), metadata.settings)
             _match(path, metadata, results.fingerprint, str(reference))
             if not metadata.weight_errors:
                 results = dataclasses.replace(results, twin=None)
@@ -72,7 +74,7 @@ def verify(
             _match(path, metadata, source.fingerprint, str(source.location))
             results = twin.added(live.run(source, probed, progress), source, opened, progress)
         if save_reference:
-            outputs.write(Path(save_reference), saved.serialise(results, metadata.settings))
+            outputs.write(expanded(save_reference), saved.serialise(results, metadata.settings))
         report = gate.check(opened, results, gate_options, progress)
     outputs.write_reports(report, report_paths)
     return report

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,16 +40,13 @@ class Staging:
         listed = self.package if is_split else layout.tokenizer_of(self.package)
         (listed / _INVENTORY).write_text(json.dumps(sorted(map(str, _files(listed)))))
         _refuse_strangers(target, is_split)
-        for file in _files(self.folder):
-            with (self.folder / file).open("rb") as written:
+        for file in (folder / name for folder in {self.package, listed} for name in _files(folder)):
+            with file.open("rb") as written:
                 os.fsync(written.fileno())
-        held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
+        with _uninterrupted():
             if not is_split:
                 self._replace(listed, layout.tokenizer_beside(target))
             self._replace(self.package, target)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, held)
         return target
 
     def _replace(self, new: Path, old: Path) -> None:
@@ -65,7 +63,7 @@ class Staging:
             if not self.folder.with_name(moved.name).exists():
                 moved.rename(self.folder.with_name(moved.name))
         for leftover in self.folder.iterdir():
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
 @contextmanager
@@ -101,6 +99,21 @@ def staged(destination: Path, is_split: bool = False) -> Iterator[Staging]:
             staging.folder.rmdir()
     finally:
         os.close(lock)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits. Python runs a signal's handler in the main thread, whichever thread the signal came to."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    caught: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for pending in caught:
+            signal.raise_signal(pending)
 
 
 def _files(folder: Path) -> set[Path]:

@@ -61,8 +61,8 @@ def check_room(folder: Path, size: int) -> None:
     needed, free = size + _SPARE_BYTES, shutil.disk_usage(folder).free
     if free < needed:
         raise InputError(
-            f"The package needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free.",
-            "Make room, or give -o a path on another disk.",
+            f"This needs {needed / 1e9:.2f} GB on the disk of {folder}, which has {free / 1e9:.2f} GB free.",
+            "Make room, or move to another disk: with -o when converting, and otherwise with TMPDIR.",
         )
 
 

@@ -19,6 +19,7 @@ from convert_cli.source.tokenizer import encode
 MOST_PROMPT_TOKENS = 200_000
 # A built-in probe that is longer than this is compared at about this many positions.
 _COMPARED = 128
+_SPREAD = 32
 # A longer context is filled by one caller only: swift-transformers, which reaches one slot further.
 _FILLED_BY_BOTH = 512
 _NAMES = {"apple": "Apple", "swift": "Swift", "static": "Static"}
@@ -77,6 +78,14 @@ def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) ->
     else:
         probes = _fixed(texts, size, windows, pad)
 
+    spread = _spread(source, min(size, _SPREAD))
+    every = range(len(spread))
+    caller: Caller = "static" if settings.static else "swift"
+    name = "vocabulary"
+    probes.append(
+        _fed(name, spread, caller, [1], every) if settings.context else _padded(name, spread, size, pad, every)
+    )
+
     total = 0
     for number, prompt in enumerate(prompts):
         ids = encode(tokenizer, prompt.content, f"the prompt on line {prompt.line}")
@@ -88,7 +97,7 @@ def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) ->
         if (total := total + len(ids) if settings.context else total + size) > MOST_PROMPT_TOKENS:
             raise InputError(f"The prompts pass the limit of {MOST_PROMPT_TOKENS:,} tokens.", "Split the file.")
         name, every = f"line {prompt.line}", range(len(ids))
-        caller: Caller = "static" if settings.static else "apple" if number % 2 else "swift"
+        caller = "static" if settings.static else "apple" if number % 2 else "swift"
         probes.append(_fed(name, ids, caller, [1], every) if settings.context else _padded(name, ids, size, pad, every))
     if max(max(probe.ids) for probe in probes) >= source.config.get_text_config().vocab_size:
         raise InputError(f"The tokenizer of {source.location} has tokens that the model lacks.", "Use the model's own.")
@@ -102,6 +111,14 @@ def _text(source: Source, first: int, size: int) -> list[int]:
     if not again:
         raise InputError(f"The tokenizer of {source.location} turns text into no tokens.", "Use the model's own.")
     return list(itertools.islice(itertools.chain(opening, itertools.cycle(again)), size))
+
+
+def _spread(source: Source, count: int) -> list[int]:
+    """A text's first token, then tokens from all over the vocabulary: a passage reaches few parts of a large table."""
+    tokenizer, top = source.tokenizer, source.config.get_text_config().vocab_size
+    special, top = set(tokenizer.added_tokens_decoder), min(top, tokenizer.vocab_size)
+    ordinary = [token for token in range(top) if token not in special] or [0]
+    return _text(source, 0, 1) + [ordinary[len(ordinary) * step // (count - 1) - 1] for step in range(1, count)]
 
 
 def _sample(count: int, windows: Sequence[int]) -> list[int]:

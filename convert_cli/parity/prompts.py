@@ -1,6 +1,7 @@
 """Reads the user's prompts: a text file with one per line, or JSON Lines with text or chat messages."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from convert_cli.textfile import read_text
 MOST_BYTES = 8 << 20
 MOST_PROMPTS = 5_000
 
+_RECORD = re.compile(r'\{.*"(text|prompt|messages)"\s*:.*\}')
 _SHAPES = 'Each line is a string, {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
@@ -31,7 +33,7 @@ def read(file: str | Path | None) -> list[Prompt]:
         raise InputError(f"{path} holds {len(lines):,} prompts, and the limit is {MOST_PROMPTS:,}.", "Split the file.")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return [Prompt(number, _parse(line, f"{path}, line {number},")) for number, line in lines]
-    if all(line.lstrip().startswith(('{"text"', '{"prompt"', '{"messages"')) for _, line in lines):
+    if all(_RECORD.fullmatch(line.strip()) for _, line in lines):
         raise InputError(
             f"{path} looks like JSON Lines, and its name says plain text.",
             'Name it .jsonl. To use such lines as they are, wrap each in {"text": ...}.',
@@ -45,8 +47,10 @@ def _parse(line: str, where: str) -> str | list[dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where} is not a whole JSON value.", _SHAPES) from error
     if isinstance(entry, dict):
-        given = [entry[key] for key in ("text", "prompt", "messages") if key in entry]
-        entry = given[0] if len(given) == 1 else None
+        given = [key for key in ("text", "prompt", "messages") if key in entry]
+        if len(given) > 1:
+            raise InputError(f"{where} has both {given[0]!r} and {given[1]!r}.", "Keep the one prompt that is meant.")
+        entry = entry[given[0]] if given else None
     is_chat = isinstance(entry, list) and all(
         isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message for message in entry
     )

@@ -27,12 +27,12 @@ from convert_cli.source.deferred import Deferred, Stored
 from convert_cli.source.model import Source
 
 
-def added(plain: Reference, source: Source, bundle: Bundle, progress: Progress) -> Reference:
-    """`plain`, with its twin if the package is compressed."""
+def added(plain: Reference, source: Source, bundle: Bundle, progress: Progress, room: Path | None = None) -> Reference:
+    """`plain`, with its twin if the package is compressed. Its matrices go in `room`, or in the temporary folder."""
     if not bundle.metadata.weight_errors:
         return plain
     # The twin's logits are read later, and in pieces, so the folder lives as long as they do.
-    scratch = tempfile.TemporaryDirectory(prefix="coreml-convert-")
+    scratch = tempfile.TemporaryDirectory(prefix="coreml-convert-", dir=room)
     model = source.load()
     _substitute(model, bundle, Path(scratch.name), progress)
     twin = reference.run(source, plain.probes, progress, model)

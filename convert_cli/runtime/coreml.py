@@ -1,6 +1,5 @@
 """Runs a saved package on Core ML itself, through coremltools. This has been tested only on a stand-in."""
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,8 @@ from convert_cli.package.reader import Package
 from convert_cli.runtime.interface import Feed, Run, Session, Watcher
 from convert_cli.runtime.sweep import PIECE_ELEMENTS
 
+_NEXT_STEP = "`convert inspect` lints it, and --runtime simulator checks its numbers without Core ML."
+
 
 class CoreML:
     name = "coreml"
@@ -21,8 +22,13 @@ class CoreML:
     def __init__(self, package: Package, compute_units: str = "cpu-and-gpu") -> None:
         self.package = package
         self._compute_units = ct.ComputeUnit[compute_units.upper().replace("-", "_")]
-        self.model = functools.cache(self._load)
-        self.model(package.default_function)
+        # A cache on a bound method would be a cycle, and Core ML's compiled copy would outlive the runtime.
+        self._models = {package.default_function: self._load(package.default_function)}
+
+    def model(self, function: str) -> Any:
+        if function not in self._models:
+            self._models[function] = self._load(function)
+        return self._models[function]
 
     def start(self) -> Session:
         return CoreMLSession(self)
@@ -56,7 +62,7 @@ class CoreML:
                 warnings.filterwarnings("error", "You will not be able to run predict", RuntimeWarning)
                 return ct.models.MLModel(str(self.package.path), compute_units=self._compute_units, function_name=name)
         except Exception as error:  # coremltools raises plain Exception
-            raise ConversionError(f"Core ML could not load {self.package.path}: {error}") from error
+            raise ConversionError(f"Core ML could not load {self.package.path.name}: {error}", _NEXT_STEP) from error
 
 
 class CoreMLSession:
@@ -77,4 +83,4 @@ class CoreMLSession:
                 self._state = model.make_state()
             return model.predict(arrays, state=self._state if signature.states else None)
         except Exception as error:  # coremltools raises plain Exception
-            raise ConversionError(f"Core ML could not run {package.path}: {error}") from error
+            raise ConversionError(f"Core ML could not run {package.path.name}: {error}", _NEXT_STEP) from error

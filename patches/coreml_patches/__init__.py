@@ -5,6 +5,9 @@ with coreml_patches.applied():
     model = ct.convert(program, minimum_deployment_target=ct.target.iOS18)
 """
 
+from coreml_patches import versions  # noqa: F401  (refuses another coremltools before its private names are imported)
+
+# isort: split
 from coreml_patches.dispatch import check_supported, lower_node
 from coreml_patches.errors import Inexpressible, UnsupportedOps
 from coreml_patches.patching import applied

@@ -181,3 +181,9 @@ def test_a_crash_is_status_3(tiny, cli, monkeypatch):
 
 def test_a_name_with_markup_or_escapes_stays_text(refused):
     refused(["./[bold]a\x1b[2J"], "./[bold]a\\x1b[2J")
+
+
+def test_a_report_never_replaces_an_input(model, refused):
+    refused([model, "--report", model / "config.json"], "would be lost")
+    refused([model, "--report", "a.mlpackage/r.json"], "inside a package")
+    refused(["compare", model, "--bits", 5], "belong to compression")

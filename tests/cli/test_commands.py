@@ -10,6 +10,7 @@ import pytest
 import convert_cli
 from convert_cli import presets
 from convert_cli.errors import InputError
+from tests import tiny as checkpoints
 from tests.tiny import GEMMAS
 
 TINY_CONTEXT = GEMMAS["gemma4_text"] | {"max_position_embeddings": 96}
@@ -128,3 +129,29 @@ def test_inspect(converted, cli):
 def test_inspect_shows_what_a_step_of_a_mixture_reads(converted, cli):
     output = " ".join(cli("inspect", converted("mixtral", context=16))[1].split())
     assert "Experts 1 token: gathers 294.9 kB of 589.8 kB" in output
+
+
+def test_a_presets_budget_stays_with_its_format_and_its_patterns_with_the_flags():
+    request = presets.resolve("gemma-iphone", {"weights": "lut4", "tensor_formats": [("*q_proj*", "fp16")]})
+    own, other = (request.compression(request.settings.as_variant(name)) for name in ("lut4", "int8"))
+    assert (own.bits, other.bits) == (6.4, None)
+    assert [pattern for pattern, _ in own.tensor_formats] == ["*embed_tokens_per_layer*", "*q_proj*"]
+
+
+def test_compare_reports_the_variants_that_could_be_built(cli):
+    model = checkpoints.build("llama", num_hidden_layers=1)
+    model.lm_head.weight.data[0, 0] = 1e5
+    status, output, errors = cli("compare", checkpoints.save(model, Path("m")), "--length", 4, "--report", "r.json")
+    assert status == 3 and "fp32" in output and "fp16 is left out" in errors
+    assert json.loads(Path("r.json").read_text())["verdict"] == "fail"
+
+
+def test_a_package_that_the_runtime_cannot_run_is_kept(tiny, cli, monkeypatch):
+    def refuse(*arguments):
+        raise convert_cli.ConversionError("It cannot run.")
+
+    monkeypatch.setattr("convert_cli.parity.gate.open_bundle", refuse)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    status, _, errors = cli(tiny("llama", num_hidden_layers=1), "--length", 4, "--output=~/a.mlpackage")
+    assert status == 3 and "a.failed.mlpackage" in errors
+    assert sorted(map(str, Path().iterdir())) == ["a.failed.mlpackage", "a.failed.tokenizer"]

@@ -40,7 +40,11 @@ def test_generate_gives_transformers_greedy_text(chat, smol, cli):
         else tokenizer.encode(prompt)
     )
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    new = model.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)[0, len(ids) :]
     status, text, _ = cli("generate", smol.path, prompt, "--max-new-tokens", 32, *["--chat"] * chat)
-    assert (status, text) == (0, tokenizer.decode(new, skip_special_tokens=True) + "\n")
-    assert (len(new) == 32) != chat
+    new = tokenizer.encode(text.removesuffix("\n")) + [tokenizer.eos_token_id] * chat
+    with torch.no_grad():
+        logits = model(torch.tensor([ids + new])).logits[0, len(ids) - 1 : -1]
+    # Each token is transformers' greedy choice after the same text, or ties with it within fp16's step at that size.
+    behind = logits.amax(-1) - logits[range(len(new)), new]
+    assert status == 0 and (len(new) == 32) != chat
+    assert behind.max() < 2**-5 and (behind > 0).sum() <= 1

@@ -30,9 +30,10 @@ def test_each_state_is_written_once_and_attention_reads_only_its_window_and_its_
 
 
 def test_masks_and_rotary_tables_are_built_once_and_nothing_constant_is_computed(converted):
-    ops = Package.open(converted("gemma2", context=64)).function().body.ops
+    ops = Package.open(converted("mistral", context=64)).function().body.ops
     kinds = Counter(op.type for op in ops)
-    assert (kinds["cos"], kinds["sin"], kinds["less_equal"]) == (1, 1, 2)
+    assert (kinds["cos"], kinds["sin"], kinds["less_equal"]) == (1, 1, 1)
+    assert kinds["equal"] == 1  # The test for slot 0: attention needs no guard against a mask of -inf.
     assert [op for op in ops if all(value.is_constant for value in op.uses())] == []
     first_linear = next(number for number, op in enumerate(ops) if op.type == "linear")
     assert {value.type.dtype for op in ops[first_linear:] for value in op.outputs} <= {"fp16", "int32"}

@@ -9,6 +9,7 @@ import torch
 from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
 from transformers import AutoModelForCausalLM
 
+import convert_cli
 from convert_cli.export.steps import Fixed
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.metadata import Metadata
@@ -212,3 +213,10 @@ def test_the_stock_recipes_fp16_graph_fails(tmp_path, monkeypatch):
     (variant,) = gate.check(Bundle.open(tmp_path / "stock.mlpackage"), results, GateOptions(), silent).variants
     assert variant.verdict == "fail" and variant.mean_kl > 0.1
     assert variant.first_bad_op.kind == "overflow"
+
+
+def test_damage_to_rows_of_a_table_that_no_passage_uses(tiny, converted, tmp_path):
+    package = Copy(converted("llama", length=8), tmp_path)
+    package.stored("embed_tokens").reshape(320, 64)[230:] = 0
+    (variant,) = convert_cli.verify(package.save(), model=tiny("llama")).variants
+    assert {failure.probe for failure in variant.failures} == {"vocabulary"}

@@ -15,6 +15,7 @@ from coreml_patches.ops.dtypes import cast, dtype_of
 from coreml_patches.ops.gathers import take
 from coreml_patches.ops.shapes import choose, counting, size_of
 from coreml_patches.registry import lowers
+from coreml_patches.rewriting import argument, is_call
 
 aten = torch.ops.aten
 
@@ -37,6 +38,20 @@ def _for_each_head(x: Var, heads: int) -> Var:
     if x.shape[-3] == heads:
         return x
     return take(x, mb.floor_div(x=counting(heads), y=heads // x.shape[-3]), x.rank - 3)
+
+
+def _is_finite(mask: Node) -> bool:
+    """Whether a float mask only chooses among finite constants, as transformers' masks do."""
+    if is_call(mask, aten.where):
+        return all(_is_finite(choice) for choice in mask.all_input_nodes[1:])
+    if is_call(mask, aten.expand, aten.repeat, aten.reshape, aten.slice, aten.unsqueeze):
+        return _is_finite(mask.all_input_nodes[0])
+    if is_call(mask, aten.scalar_tensor, aten.full):
+        value = mask.args[-1]
+        return dtype_of(mask).is_floating_point and isinstance(value, int | float) and math.isfinite(value)
+    # A caller that folds constants may leave the value here.
+    known = mask.meta.get("constant")
+    return isinstance(known, torch.Tensor) and known.is_floating_point() and bool(known.isfinite().all())
 
 
 @lowers(aten.scaled_dot_product_attention.default, when=fits_attention)
@@ -65,7 +80,8 @@ def attention(
         given = choose(attn_mask, zero, hidden) if dtype_of(attn_mask) == torch.bool else cast(attn_mask, dtype)
         bias = shapes.with_rank(given, 2) if bias is None else mb.add(x=bias, y=given)
         # PyTorch gives zeros for a row that sees nothing, where a softmax gives NaN.
-        blind = mb.equal(x=mb.reduce_max(x=bias, axes=[-1], keep_dims=True), y=hidden)
+        if is_causal or not _is_finite(argument(node, "attn_mask")):
+            blind = mb.equal(x=mb.reduce_max(x=bias, axes=[-1], keep_dims=True), y=hidden)
         if shapes.is_one(bias.shape[-1]):
             bias = shapes.tile(bias, [*[1] * (bias.rank - 1), size_of(key, -2)])
 
