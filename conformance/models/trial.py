@@ -28,9 +28,11 @@ def save_checkpoint(kind: str, folder: Path) -> str | None:
         tiny.save(config, folder)
         try:
             model = tiny.from_config(config)
-            tiny.save(model, folder)
         except ImportError:
             model = tiny.from_config(config.get_text_config())
+        if model.config.model_type == config.model_type:
+            tiny.save(model, folder)
+        else:
             tiny.save_in_wrapper(model, config, folder)
         moved = _sensitivity(model)
     except Exception as error:

@@ -100,7 +100,7 @@ class _Layer(cache_utils.CacheLayerMixin):
 
 class _HybridLayer(_Layer, recurrent.Layer):
     def __init__(self, attention: _Layer, recurrence: recurrent.Layer) -> None:
-        vars(self).update(vars(recurrence) | vars(attention))
+        self.__dict__.update(vars(recurrence) | vars(attention))
 
 
 class States(torch.nn.Module):

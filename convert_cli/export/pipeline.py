@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -54,7 +55,7 @@ def _step(model: torch.nn.Module, settings: Settings, function: str) -> steps.St
     return (steps.Stateful if settings.context else steps.Fixed)(model, settings.tokens, settings.last_logits)
 
 
-def export(model: torch.nn.Module, settings: Settings, function: str = "main") -> Graph:
+def export(model: Any, settings: Settings, function: str = "main") -> Graph:
     """A step's whole graph, whose placeholders are the function's inputs. The model is used up."""
     text = model.config.get_text_config()
     if getattr(text, "use_bidirectional_attention", None) == "vision":

@@ -48,7 +48,9 @@ def _settled(kind: str, module: Any, parameters: dict[str, Any], tokens: int, is
 
 def count_from_first_slot(graph: Graph, mask: Node) -> None:
     """Mends each table that is looked up by the cache's length, which is one too many where slot 0 is unused."""
-    counted, settled = {mask}, set()
+    # What depends on the cache's length, and what already allows for slot 0.
+    counted = {mask}
+    settled: set[Node] = set()
     unused = None
     for node in list(graph.nodes):
         sources = node.all_input_nodes

@@ -50,7 +50,7 @@ class Layer(cache_utils.LinearAttentionCacheLayerMixin):
     def __init__(self, states: dict[tuple[str, int], tuple[torch.Tensor, Kept]], continues: Any, begin: Any) -> None:
         super().__init__(1 + max((index for _, index in states), default=0))
         self.states, self.begin = states, begin
-        self.has_previous_state = dict.fromkeys(self.has_previous_state, True)
+        self.has_previous_state = dict.fromkeys(range(self.number_of_states), True)
         self.conv_states, self.recurrent_states = (_Recalled(kind, states, continues) for kind in ("conv", "recurrent"))
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +70,7 @@ class Layer(cache_utils.LinearAttentionCacheLayerMixin):
         return self.begin
 
 
-class _Recalled(dict[int, torch.Tensor | None]):
+class _Recalled(dict[int, Any]):
     """Reads a state when the model asks for it, so that the read belongs to the layer."""
 
     def __init__(self, kind: str, states: dict[tuple[str, int], tuple[torch.Tensor, Kept]], continues: Any) -> None:

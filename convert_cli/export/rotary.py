@@ -29,7 +29,7 @@ def tabulate(graph: Graph, position: Node, count: int, slots: int) -> None:
                 args, kwargs = map_arg(
                     (node.args, node.kwargs), lambda x: values[x] if x in values else whole(constants.value(x))
                 )
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         return [values[wave] for wave in waves]
 
     waves = [wave for wave in waves if wave.meta["val"].numel() % count == 0]

@@ -27,10 +27,10 @@ class Static(Step):
             )
         self.input_names = ("inputIds", "position", "tokenCount")[: 2 + self.last_logits]
 
-    def forward(self, ids: torch.Tensor, position: torch.Tensor, real: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, ids: torch.Tensor, position: torch.Tensor, real: Any = None) -> torch.Tensor:
         begin = position[0]
         end = begin + self.count
-        reach = {None: Slots(begin, end, 0, self.slots)}
+        reach: dict[int | None, Slots] = {None: Slots(begin, end, 0, self.slots)}
         for window in sorted(set(self.states.windows.values())):
             span = min(self.slots, self.count + window - 1)
             reach[window] = Slots(begin, end, (end - span).clamp(min=0), span)

@@ -103,7 +103,7 @@ class Adapter:
             if factor := _FACTOR.fullmatch(name):
                 modules.setdefault(factor[1], {})[factor[2]] = tensor
             else:
-                replaced.append((name.replace(".base_layer.", "."), lambda *_, tensor=tensor: tensor))  # type: ignore[misc]
+                replaced.append((name.replace(".base_layer.", "."), lambda *_, tensor=tensor: tensor))
         return replaced + [(f"{module}.weight", self._sum(module, factors)) for module, factors in modules.items()]
 
     def _sum(self, module: str, factors: dict[str, torch.Tensor]) -> Change:

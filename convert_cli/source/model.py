@@ -87,10 +87,10 @@ class Source:
 
     def load(self, **implementations: str) -> Any:
         """A fresh fp32 copy of the model. It is cheap, since no weight is read."""
-        load = partial(self._load, **implementations)
+        load = partial(self._load, implementations)
         return self.adapter.merged(load, self.weights, self._skeleton) if self.adapter else load(self.weights)
 
-    def _load(self, weights: dict[str, torch.Tensor], **implementations: str) -> Any:
+    def _load(self, implementations: dict[str, str], weights: dict[str, torch.Tensor]) -> Any:
         if self._skeleton.config.model_type != self.config.model_type:
             weights = _unwrapped(weights, self._skeleton)
         model, found = type(self._skeleton).from_pretrained(
