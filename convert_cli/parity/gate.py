@@ -1,5 +1,6 @@
 """Runs a package on the probes, and judges it against the reference."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,7 @@ import torch
 
 from convert_cli.errors import InputError
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import diagnosis, routing, rules
+from convert_cli.parity import conditioning, diagnosis, routing, rules
 from convert_cli.parity import limits as defaults
 from convert_cli.parity.metrics import Metrics, measure
 from convert_cli.parity.probes import Probe
@@ -84,8 +85,13 @@ def _judge(
 
     against = "against PyTorch with the same compressed weights, " if reference.twin else ""
     layer_errors, noise, broken = watch.errors(exact), defaults.layer_noise(settings), []
-    for span in spans:
-        breaches = rules.breaches(faults[span], rounding, departure=diagnosis.departure(layer_errors[:, span], noise))
+    held_to = [rounding] * len(spans)
+    if (most := rounding.max_abs_diff) and options.max_abs_diff is None and most < faults.abs_diff.max() < 100 * most:
+        # The default limit gives way on a probe where rounding alone moves the reference by nearly as much.
+        own = conditioning.own_error(exact)
+        held_to = [dataclasses.replace(rounding, max_abs_diff=max(most, 2 * float(own[span].max()))) for span in spans]
+    for span, allowed in zip(spans, held_to, strict=True):
+        breaches = rules.breaches(faults[span], allowed, departure=diagnosis.departure(layer_errors[:, span], noise))
         broken.append([failure(span.start + row, against + reason) for row, reason in breaches])
     failures, failed = list(itertools.chain(*broken)), [number for number, found in enumerate(broken) if found]
     layer, bad_op, advice = None, None, []

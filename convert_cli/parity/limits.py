@@ -8,9 +8,7 @@ from convert_cli.settings import GateOptions, Settings, names
 _FP16 = Limits(
     max_kl=1e-3, max_abs_diff=None, min_top_k_overlap=0.98, min_argmax_agreement=1.0, tie_margin=2**-4, max_drift=0.03
 )
-# Left padding puts GPT-2 where fp32's rounding moves all its logits together: PyTorch's own two forms of attention
-# then differ by more than this limit on a logit.
-_FP32 = Limits(1e-6, 1e-3, 1.0, 1.0, tie_margin=2**-15, max_drift=1e-4, shift_margin=2**-12)
+_FP32 = Limits(1e-6, 1e-3, 1.0, 1.0, tie_margin=2**-15, max_drift=1e-4)
 # States are always fp16.
 _FP32_STATEFUL = Limits(3e-5, None, 0.99, 1.0, tie_margin=2**-6, max_drift=8e-3)
 
@@ -28,7 +26,7 @@ def chosen(settings: Settings, options: GateOptions, is_compressed: bool) -> Lim
     if is_compressed and settings.weights:
         defaults = Limits(_LOSS[settings.weights], None, 0.0, 0.0, defaults.tie_margin)
     given = {name: value for name in names(Limits) if (value := getattr(options, name, None)) is not None}
-    return dataclasses.replace(defaults, **given | ({"shift_margin": 0.0} if "max_abs_diff" in given else {}))
+    return dataclasses.replace(defaults, **given)
 
 
 def layer_noise(settings: Settings) -> float:

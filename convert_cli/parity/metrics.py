@@ -20,7 +20,6 @@ class Metrics:
     top_k_holds: torch.Tensor
     top_k_overlap: torch.Tensor
     abs_diff: torch.Tensor
-    unshifted_abs_diff: torch.Tensor
     # The spread of the differences over that of the logits. Unlike KL, it holds when one token is certain.
     drift: torch.Tensor
     kl: torch.Tensor
@@ -58,8 +57,7 @@ def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, to
     # KL is summed from terms that are each small and never negative, since fp32 would cancel the usual ones.
     actual_sum = actual.logsumexp(-1)
     difference = aligned - logits
-    extremes = torch.stack(difference.aminmax(dim=-1))
-    shift = extremes.mean(0).clamp(-limits.shift_margin * magnitude, limits.shift_margin * magnitude)
+    abs_diff = torch.stack(difference.aminmax(dim=-1)).abs().amax(0)
     drift = difference.std(-1) / expected.spread.clamp(min=1e-6)
     log_ratio = difference.sub_((actual_sum - expected.log_sum_exp)[:, None])
     p = (logits - expected.log_sum_exp[:, None]).exp_()
@@ -76,8 +74,7 @@ def measure(expected: Expected, actual: torch.Tensor, next_ids: torch.Tensor, to
         (expected_for(actual_id[:, None]) >= best[:, :1] - tie)[:, 0] & is_finite,
         (expected_for(chosen) >= best[:, -1:] - tie).float().mean(-1) * is_finite,
         (chosen[..., None] == best_ids[:, None]).any(-1).float().mean(-1) * is_finite,
-        extremes.abs().amax(0),
-        (extremes - shift).abs().amax(0),
+        abs_diff,
         drift,
         kl,
         extra_loss.where(next_ids >= 0, torch.nan),

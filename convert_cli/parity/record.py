@@ -21,8 +21,6 @@ class Limits:
     tie_margin: float
     # The mean, over positions, of the spread of the differences relative to the spread of the logits.
     max_drift: float | None = None
-    # `max_abs_diff` excuses a shift that all of a position's logits share, up to this fraction of their magnitude.
-    shift_margin: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,6 @@ def breaches(
             cause = "" if departure is None else f"layer {departure} departs and "
             reason = f"{cause}the logits drift by {drift:.2%} of their spread, over the limit of {most_drift:.2%}"
             yield metrics.drift.argmax(), reason
-    if limits.max_abs_diff is not None and not metrics.unshifted_abs_diff.max() <= limits.max_abs_diff:
-        row = metrics.unshifted_abs_diff.argmax()
+    if limits.max_abs_diff is not None and not metrics.abs_diff.max() <= limits.max_abs_diff:
+        row = metrics.abs_diff.argmax()
         yield row, f"max abs diff {metrics.abs_diff[row]:.3g} is over the limit of {limits.max_abs_diff:g}"

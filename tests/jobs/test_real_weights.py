@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import convert_cli
+from tests.parity.damage import Copy
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,9 +22,8 @@ def test_smollm2_passes_under_both_callers(smol):
     assert max(layer.reference_peak for layer in variant.layers) > 10_000
 
 
-@pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
-def test_fixed_length(model):
-    fp32, fp16 = convert_cli.compare(model, length=32).variants
+def test_smollm2_at_a_fixed_length():
+    fp32, fp16 = convert_cli.compare(SMOL, length=32).variants
     assert (fp32.verdict, fp16.verdict) == ("pass", "pass")
     assert (fp32.argmax_agreement, fp32.top_k_overlap) == (1, 1)
     assert fp32.max_abs_diff < 1e-3
@@ -48,3 +48,13 @@ def test_generate_gives_transformers_greedy_text(chat, smol, cli):
     behind = logits.amax(-1) - logits[range(len(new)), new]
     assert status == 0 and (len(new) == 32) != chat
     assert behind.max() < 2**-5 and (behind > 0).sum() <= 1
+
+
+def test_gpt2s_left_padding_is_held_to_pytorchs_own_rounding_and_no_further(tmp_path):
+    done = convert_cli.convert("gpt2", output=tmp_path / "a.mlpackage", length=128, precision="fp32")
+    differences = {probe.name: probe.max_abs_diff for probe in done.report.variants[0].probes}
+    assert done.passed and differences.pop("padded left") < 0.1 and max(differences.values()) < 1e-3
+    damaged = Copy(done.path, tmp_path / "damaged")
+    damaged.scale("ln_f", 1 + 3e-5)
+    failures = convert_cli.verify(damaged.save(), max_drift=1).variants[0].failures
+    assert any(failure.probe == "unpadded" and "max abs diff" in failure.reason for failure in failures)

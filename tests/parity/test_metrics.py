@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from convert_cli.parity import limits, rules
 from convert_cli.parity.metrics import measure
 from convert_cli.parity.reference import Expected
-from convert_cli.settings import GateOptions, Settings
+from convert_cli.settings import Settings
 
 FP16 = limits.of_rounding(Settings())
 
@@ -63,16 +63,3 @@ def test_a_long_probe_does_not_dilute_one_bad_position():
 def test_drift_shows_what_a_certain_token_hides_from_kl():
     (reason,) = reasons([[30.0, 9.0, 0.0, -3.0]], [[30.0, 9.0, 2.0, -5.0]])
     assert "drift" in reason
-
-
-def test_fp32_excuses_only_a_small_shared_shift_and_not_under_the_users_own_limit():
-    settings, expected = Settings(precision="fp32", length=8), torch.tensor([[-100.0, -104.0, -110.0]])
-
-    def passes(change, **options):
-        chosen = limits.chosen(settings, GateOptions(max_drift=1, **options), is_compressed=False)
-        return not list(rules.breaches(measured(expected, expected + torch.tensor(change), chosen), chosen))
-
-    assert passes([0.01, 0.01, 0.01])
-    assert not passes([0.1, 0.1, 0.1])
-    assert not passes([0.0, 0.0, 0.003])
-    assert not passes([0.01, 0.01, 0.01], max_abs_diff=1e-3)
