@@ -90,6 +90,6 @@ class _QuickProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.linear or kwargs or not isinstance(args[1], deferred.Deferred):
             return func(*args, **kwargs or {})
-        x, weight, bias = args if len(args) == 3 else (*args, None)
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         result = products.forward(deferred.whole(x), weight)
         return result if bias is None else result.add_(deferred.whole(bias))
