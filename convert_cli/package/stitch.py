@@ -42,7 +42,7 @@ def _content(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         source = getattr(value, "recipe", None)
         held = (
-            hashlib.sha256(value.detach().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+            hashlib.sha256(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
             if source is None
             else _content(source)
         )

@@ -17,7 +17,7 @@ from convert_cli.package import description, layout, manifest, weight_file
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.partition import partition
 from convert_cli.package.stitch import Lowered, Stitched, Stitcher
-from convert_cli.package.weight_file import Packed, point_at_blob  # noqa: F401
+from convert_cli.package.weight_file import Packed
 from convert_cli.progress import Progress
 
 # Room for the programs and the tokenizer.

@@ -80,7 +80,7 @@ def _substitute(model: Any, bundle: Bundle, scratch: Path, progress: Progress) -
             rows += [parameter.detach()[start:begin], part]
             start = begin + len(part)
         rows = [part for part in (*rows, parameter.detach()[start:]) if len(part)]
-        parameter.recipe = (torch.cat(rows) if len(rows) > 1 else rows[0]).recipe  # type: ignore[attr-defined]
+        parameter.recipe = (torch.cat(rows) if len(rows) > 1 else rows[0]).recipe  # type: ignore[union-attr]
 
 
 def _layouts(decoded: torch.Tensor, parameter: torch.Tensor, is_slice: bool) -> Iterator[torch.Tensor]:
