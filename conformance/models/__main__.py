@@ -35,7 +35,7 @@ def _in_child(name: str, options: argparse.Namespace, folder: Path, pipe: Connec
         except Exception as error:
             traceback.print_exc(limit=-3)
             result = {"status": "crash", "cause": f"{type(error).__name__}: {trial.first_line(error)}"}
-        if flaw and (result["status"] != "refused" or "has no " in result["cause"]):
+        if flaw and (result["status"] != "refused" or "has no " in result["cause"] or not folder.exists()):
             result = {"status": "untried", "cause": flaw}
         pipe.send({package: result})
 

@@ -43,6 +43,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     # By default these logits are so flat, or so sharp, that they would hide a fault.
     **{kind: {"logit_scale": 0.75} for kind in ("cohere", "cohere2", "cohere2_moe")},
     "inkling_text": {"logits_mup_width_multiplier": 1.5},
+    "roc_bert": {"enable_pronunciation": False, "enable_shape": False},
     "minicpm3": {"dim_model_base": 32, "scale_emb": 2},
     # The defaults of these do not run, or do not follow from the names.
     "blt": {"patch_in_forward": False},

@@ -22,6 +22,8 @@ def write(results: dict[str, dict[str, Any]]) -> str:
         f"Of the {len(types)} causal language model types in transformers {transformers.__version__}, "
         f"{passes['fixed']} pass the gate fixed-length and {passes['stateful']} stateful."
     )
+    if waiting := sum(kind not in results[name] for name in types for kind in _PACKAGES):
+        totals += f" {waiting} of the {2 * len(types)} packages have not been tried."
     lines = [totals, "", "| type | weights | fixed-length | stateful |", "| --- | --- | --- | --- |"]
     for name in [*REAL, *types]:
         cells = " | ".join(_cell(results[name].get(kind)) for kind in _PACKAGES)
@@ -44,4 +46,6 @@ def _causes(results: dict[str, dict[str, Any]]) -> list[str]:
         for cause in dict.fromkeys(causes.values()):
             kinds = [_PACKAGES[kind] for kind in causes if causes[kind] == cause]
             shared["both" if len(kinds) > 1 else kinds[0], cause.replace("|", "\\|")].append(f"`{name}`")
-    return [f"| {', '.join(names)} | {kind} | {cause} |" for (kind, cause), names in shared.items()]
+    return [
+        f"| {', '.join(names)} | {kind} | {cause[0].upper()}{cause[1:]} |" for (kind, cause), names in shared.items()
+    ]

@@ -45,7 +45,8 @@ def read(location: Location, trust_remote_code: bool) -> Any:
         )
     if config.is_encoder_decoder:
         raise InputError(f"{location} is an encoder-decoder ({kind}).", _DECODERS_ONLY)
-    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
         raise InputError(f"{location} is an encoder ({kind}).", _DECODERS_ONLY)
     if kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (brings_code and trust_remote_code):
         raise InputError(f"{location} is not a causal language model ({kind}).", _DECODERS_ONLY)
