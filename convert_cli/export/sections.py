@@ -47,7 +47,7 @@ def cut(graph: Graph, most_weights: int | None = None) -> tuple[Section, ...]:
     shared = _merge_equal_nodes(graph)
     free = _weightless(graph)
     runs = [part for run in list(_runs(graph, shared, free)) for part in _bounded(*run, most_weights) if part[0]]
-    return tuple(_section(*run) for run in [(list(free), None, None), *runs])
+    return tuple(_section(*run) for run in [(_by_first_use(graph, free), None, None), *runs])
 
 
 def _weightless(graph: Graph) -> dict[Node, None]:
@@ -58,6 +58,22 @@ def _weightless(graph: Graph) -> dict[Node, None]:
             if all(source in found or _is_plain_constant(source) for source in sources):
                 found[node] = None
     return found
+
+
+def _by_first_use(graph: Graph, free: dict[Node, None]) -> list[Node]:
+    """Models build masks and rotary tables in the order of a set of strings, which differs from process to process."""
+    ordered: dict[Node, None] = {}
+
+    def place(user: Node) -> None:
+        for source in user.all_input_nodes:
+            if source in free and source not in ordered:
+                place(source)
+                ordered[source] = None
+
+    for node in graph.nodes:
+        if node not in free:
+            place(node)
+    return [*ordered, *(node for node in free if node not in ordered)]
 
 
 def _is_plain_constant(node: Node) -> bool:

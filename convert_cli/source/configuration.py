@@ -11,6 +11,7 @@ from convert_cli.source.location import Location
 
 USE_ORIGINAL = "Convert the unquantised transformers model that it was made from; --weights compresses it."
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+_OTHER_HEADS = ("ForQuestionAnswering", "ForSequenceClassification", "ForTokenClassification")
 _DECODERS_ONLY = "Only decoders (causal language models) can be converted."
 
 
@@ -43,6 +44,8 @@ def read(location: Location, trust_remote_code: bool) -> Any:
         raise InputError(
             f"{location} is a draft model ({kind}), which runs only on another model's cache.", "Convert that model."
         )
+    for head in (name for name in config.architectures or () if name.endswith(_OTHER_HEADS)):
+        raise InputError(f"{location} is a {head}, which predicts no tokens.", _DECODERS_ONLY)
     if config.is_encoder_decoder:
         raise InputError(f"{location} is an encoder-decoder ({kind}).", _DECODERS_ONLY)
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)

@@ -25,6 +25,7 @@ aten = torch.ops.aten
 PIECE_ELEMENTS = 1 << 21
 # A product this large, such as the logits of a long prompt, is itself deferred.
 _LARGE_RESULT = 1 << 22
+_ONEDNN_ROWS = 256 if torch.backends.mkldnn.is_available() else math.inf
 
 _COPIES = {aten.alias, aten.clone, aten.contiguous, aten.detach}
 _RESHAPES = {aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.view}
@@ -152,8 +153,14 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 def _product(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     flat = input.reshape(-1, input.shape[-1])
     result, start = flat.new_empty(len(flat), weight.shape[0]), 0
+    # On AMD processors oneDNN's fp32 product is twice as fast as torch's default one.
+    use_onednn = len(flat) >= _ONEDNN_ROWS and flat.dtype == torch.float32 and not torch.is_grad_enabled()
+    operand = flat.contiguous().to_mkldnn() if use_onednn else flat
     for piece in pieces(weight):
-        torch.mm(flat, piece.T, out=result[:, start : start + len(piece)])
+        if use_onednn:
+            result[:, start : start + len(piece)] = functional.linear(operand, piece).to_dense()
+        else:
+            torch.mm(flat, piece.T, out=result[:, start : start + len(piece)])
         start += len(piece)
     if bias is not None:
         result += whole(bias)

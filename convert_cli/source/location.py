@@ -57,13 +57,17 @@ def locate(model: str, revision: str | None, with_code: bool, progress: Progress
         return Location(Path(model))
     progress(f"Finding {model}")
     with _explained(model, revision):
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=_DESCRIPTIONS + ["*.py"] * with_code,
-            ignore_patterns=["*/*"],
-            tqdm_class=_bar(f"Finding {model}", progress),
-        )
+        try:
+            folder = snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=_DESCRIPTIONS + ["*.py"] * with_code,
+                ignore_patterns=["*/*"],
+                tqdm_class=_bar(f"Finding {model}", progress),
+            )
+        except errors.IncompleteSnapshotError as error:
+            # Offline, after a download that left out some small file. Whatever is really missing is named later.
+            folder = error.snapshot_path
     return Location(Path(folder), model, Path(folder).name)
 
 

@@ -1,6 +1,7 @@
 """A model as transformers builds it, with deferred weights."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -111,6 +112,8 @@ class Source:
         if missing := sorted(found["missing_keys"]):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise InputError(f"{self.base} lacks the weight {missing[0]}{more}.", mend)
+        if dropped := _dropped(sorted(found["unexpected_keys"]), model):
+            raise InputError(f"{self.base} has the weight {dropped[0]}, which its config leaves unused.", mend)
         for name, _ in model.named_parameters():
             if name in weights and not weights[name].is_floating_point():
                 raise InputError(
@@ -120,20 +123,32 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart by their vectors and a row of their largest matrix, however those are named and stored.
+        """Tells models apart by one row of each vector and matrix, however those are named and stored.
 
         Packages and saved references hold it, so it must never change.
         """
-        tensors = [tensor for tensor in self.weights.values() if tensor.is_floating_point() and tensor.dim() in (1, 2)]
-        largest = max((tensor.numel() for tensor in tensors), default=0)
         samples = {
             deferred.rows(tensor, torch.tensor([deferred.row_count(tensor) // 2])).numpy().tobytes()
-            for tensor in tensors
-            if tensor.dim() == 1 or tensor.numel() == largest
+            for tensor in self.weights.values()
+            if tensor.is_floating_point() and tensor.dim() in (1, 2) and tensor.numel()
         }
-        return hashlib.sha256(b"".join(sorted(samples)) + (self.adapter.digest if self.adapter else b"")).hexdigest()[
-            :16
-        ]
+        adapter = self.adapter.digest if self.adapter else b""
+        return hashlib.sha256(b"".join(sorted(samples)) + adapter).hexdigest()[:16]
+
+
+def _dropped(unused: list[str], model: Any) -> list[str]:
+    """Of the tensors that transformers ignores, those of a kind of module that the model has: more layers, or biases.
+
+    The rest are towers, stored masks and the like. Layers that draft further tokens follow the real ones, and may go.
+    """
+    drafts = getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0)
+
+    def kind(path: str) -> str:
+        return path if drafts else re.sub(r"\.\d+(?=\.|$)", ".N", path)
+
+    owners = {kind(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
+    parts = ((name, *name.rpartition(".")[::2]) for name in unused)
+    return [name for name, owner, last in parts if last in ("weight", "bias") and kind(owner) in owners]
 
 
 def _unwrapped(weights: dict[str, torch.Tensor], decoder: Any) -> dict[str, torch.Tensor]:

@@ -114,6 +114,9 @@ DAMAGE = {
     "lacks the weight model.layers.2.mlp.up_proj.weight": reweighted(
         lambda x: x.pop("model.layers.2.mlp.up_proj.weight")
     ),
+    "model.layers.3.input_layernorm.weight, which its config leaves unused": configured(num_hidden_layers=3),
+    "q_proj.bias, which": reweighted(lambda x: x.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)})),
+    "predicts no tokens": configured(architectures=["LlamaForSequenceClassification"]),
     "has shape [3], not [64]": reweighted(lambda x: x.update({"model.norm.weight": torch.ones(3)})),
     "model.norm.weight holds nan": reweighted(lambda x: x["model.norm.weight"].fill_(torch.nan)),
 }
@@ -187,3 +190,16 @@ def test_a_report_never_replaces_an_input(model, refused):
     refused([model, "--report", model / "config.json"], "would be lost")
     refused([model, "--report", "a.mlpackage/r.json"], "inside a package")
     refused(["compare", model, "--bits", 5], "belong to compression")
+
+
+def test_a_fine_tune_is_another_model(model, converted, refused):
+    reweighted(lambda x: x["model.layers.1.self_attn.q_proj.weight"].mul_(1.01))(model)
+    refused(["verify", converted("llama", length=8), "--model", model], "another model")
+
+
+def test_a_cache_that_lacks_some_small_file_serves_offline(tiny, monkeypatch):
+    def download(*args, **kwargs):
+        raise errors.IncompleteSnapshotError("incomplete", str(tiny("llama")))
+
+    monkeypatch.setattr(location, "snapshot_download", download)
+    assert location.locate("owner/name", None, False, lambda *_: None).folder == tiny("llama")

@@ -1,6 +1,9 @@
 """What we write, held against what coremltools writes and reads."""
 
 import filecmp
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import coremltools as ct
@@ -11,7 +14,6 @@ from coremltools.converters.mil.backend.mil.load import BlobWriter as TheirWrite
 from coremltools.converters.mil.frontend.milproto.load import load
 from transformers import AutoModelForCausalLM
 
-import convert_cli
 import coreml_patches
 from convert_cli.export.steps import Fixed
 from convert_cli.package import layout
@@ -97,14 +99,22 @@ def test_a_stitched_package_matches_plain_ct_convert_of_the_same_graph(tiny, con
     assert kinds[0].total() <= kinds[1].total()
 
 
-def test_the_same_command_gives_the_same_bytes_and_no_private_path(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tiny("gemma3_text").parent))
-    for folder in "ab":
-        convert_cli.convert(
-            tiny("gemma3_text"),
-            output=tmp_path / folder / "x.mlpackage",
-            context=16,
-            reports=tmp_path / folder / "r.json",
+def run_python(arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, check=True
+    ).stdout
+
+
+def test_the_same_command_gives_the_same_bytes_and_no_private_path(tiny, tmp_path):
+    # Under these two seeds, Gemma's set of layer types comes in different orders.
+    order = "print(*{'sliding_attention', 'full_attention'})"
+    seeds = {run_python(["-c", order], PYTHONHASHSEED=str(seed)): str(seed) for seed in range(12)}
+    for folder, seed in zip("ab", seeds.values(), strict=True):
+        options = ["--context", "16", "-o", tmp_path / folder / "x.mlpackage", "--report", tmp_path / folder / "r.json"]
+        run_python(
+            ["-m", "convert_cli", tiny("gemma3_text"), *options],
+            PYTHONHASHSEED=seed,
+            HOME=str(tiny("gemma3_text").parent),
         )
     files = [path.relative_to(tmp_path / "a") for path in (tmp_path / "a").rglob("*") if path.is_file()]
     assert {layout.WEIGHTS.name, "tokenizer.json", "r.json"} <= {file.name for file in files}
