@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convert_cli.errors import InputError
-from convert_cli.settings import TARGETS, suggestion
+from convert_cli.settings import TARGETS, WEIGHT_FORMATS, suggestion
 from convert_cli.textfile import read_text
 
-FORMATS = ("int8", "int4", "lut6", "lut4")
+FORMATS = WEIGHT_FORMATS
 # A tensor in this format stays in the package's own precision.
 UNCOMPRESSED = "fp16"
 NO_CALIBRATION = "none"

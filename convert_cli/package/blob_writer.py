@@ -10,12 +10,10 @@ from types import TracebackType
 
 import numpy as np
 
+from convert_cli.package.value_types import ELEMENTS
+
 ALIGNMENT = 64
 _VERSION, _SENTINEL = 2, 0xDEADBEEF
-_CODES = {
-    "fp16": 1, "fp32": 2, "uint8": 3, "int8": 4, "int16": 6, "uint16": 7, "int4": 8, "uint4": 11, "uint6": 13,
-    "int32": 14, "uint32": 15,
-}  # fmt: skip
 
 
 class BlobWriter:
@@ -40,7 +38,7 @@ class BlobWriter:
         file.write(bytes(ALIGNMENT))
         size = sum(file.write(np.ascontiguousarray(piece).data) for piece in pieces)
         file.seek(offset)
-        file.write(struct.pack("<IIQQQ", _SENTINEL, _CODES[dtype], size, offset + ALIGNMENT, spare_bits))
+        file.write(struct.pack("<IIQQQ", _SENTINEL, ELEMENTS[dtype].blob_code, size, offset + ALIGNMENT, spare_bits))
         file.seek(offset + ALIGNMENT + size)
         self._count += 1
         return offset
