@@ -5,6 +5,7 @@ from typing import Any
 
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export.sections import state_name
+from convert_cli.package.pooling import BYTES_PER_CACHE
 from convert_cli.package.stitch import Lowered, Weight
 
 # Room for a package's manifest and metadata, and for each weight's record in the weight file.
@@ -54,7 +55,7 @@ def _program_bytes(function: Lowered, number: int) -> dict[Any, int]:
     """At most what a section adds to the program, with each constant under a key of its own, since they are shared."""
     modules = (str(node.meta.get("module", "")) for node in function.plan.sections[number].nodes)
     name = max((len(module) + module.count(".") for module in modules), default=0) + _NAME_BYTES
-    costs: dict[Any, int] = {number: 0}
+    costs: dict[Any, int] = {number: len(function.plan.sections[number].states) * BYTES_PER_CACHE}
     for op in function.templates[number].block.operations:
         if op.type == "const":
             costs[op.attributes["val"].SerializeToString()] = op.ByteSize()

@@ -13,7 +13,7 @@ from typing import Any
 from coremltools.proto import Model_pb2
 
 from convert_cli.errors import InputError
-from convert_cli.package import description, layout, manifest, weight_file
+from convert_cli.package import description, layout, manifest, pooling, weight_file
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.partition import partition
 from convert_cli.package.stitch import Lowered, Stitched, Stitcher
@@ -34,6 +34,8 @@ def write(
         {name: stitcher.stitch(part) for (name, stitcher), part in zip(stitchers.items(), parts, strict=True)}
         for parts in partition(list(functions.values()), settings.max_size, size)
     ]
+    for number, package in enumerate(packages if settings.static else (), 1):
+        pooling.pool(list(package.values()), f"cache_{number}", numbers)
     by_function = zip(*(stitcher.layers for stitcher in stitchers.values()), strict=True)
     layers = {layer[0][0]: tuple(value for _, value in layer if value) for layer in by_function}
     metadata = dataclasses.replace(

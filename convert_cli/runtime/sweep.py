@@ -1,8 +1,8 @@
 """Takes many calls through a program together, so that each weight is read once for all of them.
 
 The calls go one by one through each stretch between two `linear` ops, and meet at the `linear`, which takes all their
-rows as one matrix. Calls that share a state see each other's writes in order, because no stretch ends while a state
-is in use.
+rows as one matrix. Calls that share a state see each other's writes in order, because no stretch ends within a
+turn (`turns.py`).
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,6 +17,7 @@ from convert_cli.runtime.head import find_head
 from convert_cli.runtime.interface import Call, Feed, Run
 from convert_cli.runtime.states import State, tightened, touches_by_state
 from convert_cli.runtime.steps import Binder, Frame, Step
+from convert_cli.runtime.turns import turns
 
 # How many tokens go through the program together.
 GROUP_TOKENS = 4096
@@ -51,6 +52,8 @@ class _Stretch:
 
     steps: Sequence[Step]
     states: Sequence[Value]
+    # Those of them that no later stretch uses.
+    finished: Sequence[Value]
     meeting: Step | None
 
 
@@ -154,8 +157,8 @@ def _groups(lanes: Sequence[Lane]) -> Iterator[list[Lane]]:
 
 
 def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
-    touches = touches_by_state([step.op for step in steps])
-    in_use = {index for places in touches.values() for index in range(places[0], places[-1] + 1)}
+    ops = [step.op for step in steps]
+    touches, in_use = touches_by_state(ops), {index for turn in turns(ops) for index in turn}
     meetings = [
         index
         for index, step in enumerate(steps)
@@ -164,7 +167,8 @@ def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
     return [
         _Stretch(
             steps[before + 1 : end],
-            [state for state, places in touches.items() if before < places[0] < end],
+            [state for state, places in touches.items() if any(before < place < end for place in places)],
+            [state for state, places in touches.items() if before < places[-1] < end],
             steps[end] if end < len(steps) else None,
         )
         for before, end in zip([-1, *meetings], [*meetings, len(steps)], strict=True)
@@ -180,8 +184,8 @@ def _take_turn(stretch: _Stretch, lane: Lane, observe: Callable[[Lane, Step], No
     for state in stretch.states:
         # The next call writes to the state before this one goes on.
         frame[state].detach_views(frame, list(frame))
-        if lane.ends_run:
-            frame[state].clear()
+    for state in stretch.finished if lane.ends_run else ():
+        frame[state].clear()
 
 
 def _meet(linear: Step, lanes: Sequence[Lane], observe: Callable[[Lane, Step], None]) -> None:

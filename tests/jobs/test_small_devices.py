@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 
 import convert_cli
+from convert_cli.device.neural_engine import obstacles
 from convert_cli.errors import InputError
 from convert_cli.package.bundle import Bundle
 from convert_cli.parity import limits
 from convert_cli.runtime import callers
 from convert_cli.runtime.simulator import Simulator
+from convert_cli.runtime.states import tightened
+from convert_cli.runtime.turns import turns
 from convert_cli.settings import Settings
+from tests.parity.damage import Copy
 from tests.runtime.test_coreml import StandIn
 
 
@@ -73,6 +77,33 @@ def test_a_static_package_has_no_flexible_shape_no_fp32_and_one_copy_of_its_weig
         for function in package.functions.values()
     )
     assert prefill == decode
+
+
+def test_each_static_package_keeps_its_caches_in_one_state(converted):
+    bundle = Bundle.open(converted("gemma4_text", context=80, static=True, max_size=400_000))
+    counts = [[len(signature.states) for signature in package.signatures.values()] for package in bundle.packages]
+    assert {count for package in counts for count in package} == {0, 1} and not obstacles(bundle).general
+    for function in bundle.whole.functions.values():
+        ops = tightened(function.body)
+        assert not any(ops[index].type == "linear" for turn in turns(ops) for index in turn)
+
+
+def test_caches_that_overlap_in_their_state_fail_the_gate(converted, tmp_path):
+    """Were the calls taken through a layer at a time all the same, each layer would find its own keys."""
+    copy = Copy(converted("mistral", context=80, static=True), tmp_path)
+    for function in copy.spec.mlProgram.functions.values():
+        for op in function.block_specializations[function.opset].operations:
+            values = op.attributes["val"].immediateValue.tensor.ints.values if op.type == "const" else ()
+            if len(values) == 4 and op.outputs[0].name in bounds(function) and values[1] >= 4 + values[0]:
+                values[1] -= 4
+    (variant,) = convert_cli.verify(copy.save()).variants
+    assert variant.failures and variant.first_diverging_layer == 0
+
+
+def bounds(function):
+    ops = function.block_specializations[function.opset].operations
+    operands = {"add": ["y"], "slice_by_index": ["begin", "end"]}
+    return {op.inputs[operand].arguments[0].name for op in ops for operand in operands.get(op.type, ())}
 
 
 def test_a_damaged_folder_is_refused(converted, tmp_path):

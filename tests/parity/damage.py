@@ -16,7 +16,9 @@ class Copy:
         self.path = shutil.copytree(original, folder / original.name)
         self.package = Package.open(self.path)
         self.spec = Model_pb2.Model.FromString((self.path / layout.MODEL).read_bytes())
-        self.block = next(iter(self.spec.mlProgram.functions["main"].block_specializations.values()))
+        self.block = next(
+            iter(self.spec.mlProgram.functions[self.package.default_function].block_specializations.values())
+        )
 
     def save(self):
         (self.path / layout.MODEL).write_bytes(self.spec.SerializeToString())
