@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from convert_cli.compress import products
+
 # A few thousand tokens show correlations that other text lacks. These raise the diagonal by a share of itself, and by
 # a share of its mean.
 _SHRINKAGE, _DAMPING = 0.05, 0.1
@@ -40,13 +42,15 @@ class Feedback:
         targets = errors.clone()
         for stop in range(len(order), 0, -_COLUMNS_AT_ONCE):
             start = max(0, stop - _COLUMNS_AT_ONCE)
-            targets[start:stop].addmm_(shares[start:stop, stop:], errors[stop:])
+            with products.relaxed():
+                targets[start:stop].addmm_(shares[start:stop, stop:], errors[stop:])
             for column in range(stop - 1, start - 1, -1):
                 target = targets[column].addmv_(errors[column + 1 : stop].T, shares[column, column + 1 : stop])
                 errors[column].sub_(rounded(order[column], target))
         return errors.index_copy_(0, self._order, targets).T.contiguous()
 
 
+@products.relaxed()
 def _second_moment(columns: Tensor) -> Tensor:
     """Only its lower triangle, which is all that LAPACK reads, and in LAPACK's order, so that it needs no copy."""
     upper = torch.zeros(len(columns), len(columns))

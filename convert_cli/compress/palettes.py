@@ -9,6 +9,8 @@ from torch.nn import functional
 
 _BINS = 1024
 _ROUNDS, _MOVES = 24, 16
+# Work of several passes is quickest on parts that stay in the processor's cache.
+_CACHED_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class Palettes:
     def nearest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The codes, and the values that they stand for."""
         grouped = rows.reshape(len(self.entries), -1)
-        codes = torch.searchsorted(_borders(self.entries), grouped)
-        return codes.to(torch.uint8).view(rows.shape), self.entries.gather(1, codes).view(rows.shape)
+        codes, values = torch.empty(grouped.shape, dtype=torch.uint8), torch.empty(grouped.shape)
+        for groups in _in_parts(grouped):
+            found = _search(_borders(self.entries[groups]), grouped[groups])
+            codes[groups], values[groups] = found, self.entries[groups].gather(1, found)
+        return codes.view(rows.shape), values.view(rows.shape)
 
     def column_rounder(self, width: int) -> Callable[[int, Tensor], Tensor]:
         entries, borders = self.entries, _borders(self.entries)
@@ -37,7 +42,9 @@ def fit(rows: Tensor, group: int, bits: int, importance: Tensor, dtype: torch.dt
     values, size = rows.reshape(len(rows) // group, -1), 1 << bits
     if (found := _recover(values, size)) is not None:
         return Palettes(found.to(dtype).float(), is_exact=True)
-    mass, moment, peaks = _histogram(values, importance.expand_as(rows).reshape(values.shape))
+    weights = importance.expand_as(rows).unflatten(0, (-1, group))
+    parts = (_histogram(values[groups], weights[groups].flatten(1)) for groups in _in_parts(values))
+    mass, moment, peaks = map(torch.cat, zip(*parts, strict=True))
     edges = torch.linspace(-1, 1, _BINS + 1, dtype=torch.float64)
     edges = edges * edges.abs()
     centres = torch.where(mass > 0, moment / mass, (edges[1:] + edges[:-1]) / 2)
@@ -99,6 +106,20 @@ def _merging_costs(mass: Tensor, means: Tensor) -> Tensor:
 
 def _borders(entries: Tensor) -> Tensor:
     return (entries[:, 1:] + entries[:, :-1]) / 2
+
+
+def _in_parts(grouped: Tensor) -> list[slice]:
+    step = max(1, _CACHED_ELEMENTS // grouped.shape[1])
+    return [slice(start, start + step) for start in range(0, len(grouped), step)]
+
+
+def _search(borders: Tensor, values: Tensor) -> Tensor:
+    """`torch.searchsorted` for 2**n - 1 borders. On long rows this is twice as fast, since it has no branch."""
+    step = (borders.shape[1] + 1) // 2
+    places = (values > borders[:, step - 1, None]).long().mul_(step)
+    while step := step // 2:
+        places.add_(values > borders[:, step - 1 :].gather(1, places), alpha=step)
+    return places
 
 
 def _histogram(values: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:

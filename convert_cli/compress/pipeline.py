@@ -131,7 +131,9 @@ class _Job:
 
     def _encode(self, encoder: Encoder, entry: Entry, name: str, keeps: bool) -> Trial:
         stem = self._folder / f"{list(self.entries).index(entry.path)}-{name}" if keeps else None
-        return encoder.encode(self._layout(entry, name), stem, is_calibrated=name in _spooled(entry))
+        # Beside narrower formats, int8 loses too little for calibration to pay.
+        is_calibrated = name != "int8" or self._compression.weights == "int8"
+        return encoder.encode(self._layout(entry, name), stem, is_calibrated)
 
     def try_formats(self, path: str, usage: Usage | None) -> None:
         entry = self.entries[path]

@@ -1,4 +1,7 @@
-"""Products with a deferred matrix, for statistics that need only a few digits."""
+"""Matrix products for statistics that need only a few digits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -7,6 +10,17 @@ from convert_cli.source import deferred
 
 # bf16 is about four times quicker where the processor multiplies it itself, and far slower elsewhere.
 _DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Lets fp32 products round their operands. That hands them to oneDNN, which is twice as fast on AMD processors."""
+    setting = torch.backends.mkldnn.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:

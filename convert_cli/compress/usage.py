@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from convert_cli.compress import products
+
 _HELD_OUT_EVERY = 8
 
 
@@ -22,7 +24,7 @@ class Usage:
 
     def loss(self, error: Tensor, rows: Tensor) -> float:
         """`error` is that of the rows numbered `rows`."""
-        return float((error @ self.held_out.T).square_().sum(1) @ self.row_shares[rows])
+        return float(products.forward(error, self.held_out).square_().sum(1) @ self.row_shares[rows])
 
 
 class Tally:
