@@ -31,13 +31,13 @@ with noise.libraries(verbose=False):
 
     from convert_cli.compress import inventory
     from convert_cli.compress.layout import Layout
-    from convert_cli.compress.options import FORMATS, Compression
+    from convert_cli.compress.options import Compression
     from convert_cli.compress.packed import Packed
     from convert_cli.compress.pipeline import compress
     from convert_cli.export import pipeline as exporting
     from convert_cli.parity.passages import PASSAGES
     from convert_cli.progress import silent
-    from convert_cli.settings import Settings
+    from convert_cli.settings import WEIGHT_FORMATS, Settings
     from convert_cli.source import deferred
     from convert_cli.source.model import Source
 
@@ -142,12 +142,12 @@ def measure(model: str, name: str, method: str, with_kl: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--formats", default="int4,lut4", help=f"of {', '.join(FORMATS)}")
+    parser.add_argument("--formats", default="int4,lut4", help=f"of {', '.join(WEIGHT_FORMATS)}")
     parser.add_argument("--methods", default="ours,coremltools", help=f"of {', '.join(METHODS)}")
     parser.add_argument("--no-kl", action="store_true", help="for random weights, or a model too large to load whole")
     arguments = parser.parse_args()
     formats, methods = arguments.formats.split(","), arguments.methods.split(",")
-    if unknown := (set(formats) - set(FORMATS)) | (set(methods) - set(METHODS)):
+    if unknown := (set(formats) - set(WEIGHT_FORMATS)) | (set(methods) - set(METHODS)):
         parser.error(f"there is no {min(unknown)}")
     print("| format | method | bits | KL, documentation | KL, gate | CPU s | wall s | peak GB |")
     print("| --- " * 8 + "|", flush=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from convert_cli.compress.options import NO_CALIBRATION, Compression, calibration_text, check_target
 from convert_cli.errors import InputError
+from convert_cli.parity import prompts
 from convert_cli.settings import GateOptions, Settings, names, suggestion
 from convert_cli.textfile import expanded, read_text
 
@@ -43,7 +44,8 @@ class Request:
         tuning = self.tuning if self.budget_format in (None, settings.weights) else self.tuning | {"bits": None}
         return Compression(str(settings.weights), **tuning)
 
-    def check_compression(self, variants: Sequence[Settings]) -> None:
+    def check_compression(self, variants: Sequence[Settings], probed: Sequence[prompts.Prompt] | None) -> None:
+        """`probed` is None where nothing will be verified."""
         compressed = [settings for settings in variants if settings.weights]
         if self.tuning and not compressed and not self.settings.weights:
             raise InputError(
@@ -52,7 +54,8 @@ class Request:
             )
         for settings in compressed:
             check_target(self.compression(settings), settings.ios)
-            calibration_text(self.compression(settings))
+        if compressed and (text := calibration_text(self.compression(compressed[0]))) and probed is not None:
+            prompts.check_held_out(probed, text)
 
 
 def shipped() -> dict[str, Path]:

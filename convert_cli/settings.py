@@ -15,7 +15,9 @@ TARGETS = {
 }  # fmt: skip
 _SPECIFICATIONS = {16: 7, 17: 8, 18: 9, 26: 10}
 PRECISIONS = ("fp16", "fp32")
-WEIGHT_FORMATS = ("int8", "int4", "lut6", "lut4")
+# The budget of each format, in bits per weight. Without one, no tensor gets more bits than the others.
+DEFAULT_BITS = {"int8": None, "int4": 5.0, "lut6": 6.5, "lut4": 4.75}
+WEIGHT_FORMATS = tuple(DEFAULT_BITS)
 RUNTIMES = ("auto", "simulator", "coreml")
 COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
 

@@ -1,16 +1,19 @@
 """Lists a plan's weights, and the formats that each may take."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from convert_cli.compress.options import UNCOMPRESSED, Compression
 from convert_cli.errors import InputError
 from convert_cli.export import constants
 from convert_cli.export.pipeline import Plan
+from convert_cli.export.sections import model_path
+from convert_cli.source.deferred import Deferred
 
 # A format, and those to which a sensitive tensor can rise. Palettes and blocks suit different processors, so a
 # package of one kind gets none of the other.
@@ -27,16 +30,22 @@ class Entry:
     formats: tuple[str, ...]
 
 
-def path_of(weight: Node) -> str:
-    """The path within the model, by which the package's writer knows it."""
-    return str(weight.target).partition(".")[2]
-
-
 def weights_of(plan: Plan) -> dict[str, list[Tensor]]:
+    return _by_path(node for section in plan.sections for node in section.weights)
+
+
+def check_patterns(graph: Graph, compression: Compression) -> None:
+    """Refuses a mistyped --tensor-format before any long work. Large tables are not split yet."""
+    pinned = tuple((_unsplit(pattern), name) for pattern, name in compression.tensor_formats)
+    weights = (node for node in graph.nodes if isinstance(constants.value(node), Deferred))
+    entries(_by_path(weights), replace(compression, tensor_formats=pinned))
+
+
+def _by_path(weights: Iterable[Node]) -> dict[str, list[Tensor]]:
     """A path has several tensors where the model uses one weight in several forms."""
     found: dict[str, list[Tensor]] = {}
-    for node in dict.fromkeys(node for section in plan.sections for node in section.weights):
-        found.setdefault(path_of(node), []).append(constants.value(node))
+    for node in dict.fromkeys(weights):
+        found.setdefault(model_path(node.target), []).append(constants.value(node))
     return found
 
 

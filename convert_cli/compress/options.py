@@ -4,17 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convert_cli.errors import InputError
-from convert_cli.settings import TARGETS, WEIGHT_FORMATS, suggestion
+from convert_cli.settings import DEFAULT_BITS, TARGETS, WEIGHT_FORMATS, suggestion
 from convert_cli.textfile import read_text
 
-FORMATS = WEIGHT_FORMATS
 # A tensor in this format stays in the package's own precision.
 UNCOMPRESSED = "fp16"
 NO_CALIBRATION = "none"
 
 CODE_BITS = {"int8": 8, "int4": 4, "lut6": 6, "lut4": 4}
-# Without a budget, no tensor gets more bits than the others.
-DEFAULT_BITS = {"int8": None, "int4": 5.0, "lut6": 6.5, "lut4": 4.75}
 _FIRST_IOS = {"int4": 18}
 
 MOST_CALIBRATION_BYTES = 16 << 20
@@ -32,7 +29,7 @@ class Compression:
     tensor_formats: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "weights", _format(self.weights, FORMATS))
+        object.__setattr__(self, "weights", _format(self.weights, WEIGHT_FORMATS))
         if self.calibration is not None and not (isinstance(self.calibration, str) and self.calibration):
             raise InputError(f"--calibration must be a text file or none, not {self.calibration!r}.")
         least, bits = CODE_BITS[self.weights], self.bits
@@ -60,14 +57,14 @@ def _format(name: object, choices: tuple[str, ...]) -> str:
 def _pinned(pair: object) -> tuple[str, str]:
     if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str) or not pair[0]:
         raise InputError(f"A tensor's format takes a pattern and a format, not {pair!r}.")
-    return pair[0], _format(pair[1], (*FORMATS, UNCOMPRESSED))
+    return pair[0], _format(pair[1], (*WEIGHT_FORMATS, UNCOMPRESSED))
 
 
 def check_target(compression: Compression, ios: int) -> None:
     for name in (compression.weights, *(name for _, name in compression.tensor_formats)):
         if ios < (first := _FIRST_IOS.get(name, 0)):
             targets = " or ".join(target for target, version in TARGETS.items() if version == first)
-            others = ", ".join(other for other in FORMATS if _FIRST_IOS.get(other, 0) <= ios)
+            others = ", ".join(other for other in WEIGHT_FORMATS if _FIRST_IOS.get(other, 0) <= ios)
             raise InputError(
                 f"Core ML has {name} weights only from iOS {first}.", f"Give --target {targets}, or one of {others}."
             )

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from convert_cli.compress import replay
-from convert_cli.compress.inventory import path_of
 from convert_cli.compress.replay import Stage
 from convert_cli.compress.usage import Tally, Usage
 from convert_cli.export.pipeline import Plan
+from convert_cli.export.sections import model_path
 from convert_cli.progress import Progress
 
 
@@ -32,7 +32,7 @@ def usages(
     firsts: dict[str, Stage] = {}
     for stage in stages:
         for weight in filter(None, map(replay.matrix_of, stage.nodes)):
-            firsts.setdefault(path_of(weight), stage)
+            firsts.setdefault(model_path(weight.target), stage)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         sweep = _Sweep(plan, ids, paths, Path(folder))
         for number, stage in enumerate(stages[:-1]):
@@ -80,7 +80,7 @@ class _Sweep:
 
     def _record(self, node: Node, add: Callable[[Tally], None]) -> None:
         weight = replay.matrix_of(node)
-        if weight and (path := path_of(weight)) in self._paths:
+        if weight and (path := model_path(weight.target)) in self._paths:
             add(self.tallies.setdefault(path, Tally(len(weight.meta["val"]), self._tokens, self._count)))
 
     def _pull_back(self, stage: Stage, numbers: range) -> None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from convert_cli.package.features import Feature, Signature
 from convert_cli.package.program import Function, Op, Value
-from convert_cli.package.value_types import ELEMENTS, ValueType
+from convert_cli.package.value_types import ELEMENTS
 from convert_cli.runtime.shapes import ShapeTracer
-from convert_cli.runtime.steps import OpFailure
 
 Shape = tuple[int, ...]
 
@@ -104,7 +103,7 @@ class _Shapes:
         self._tokens = max(next(iter(largest.values()), ()), default=1)
         self._traced: Mapping[Value, Shape] = {}
         if any(feature.is_flexible for feature in signature.inputs.values()):
-            self._traced = _Tracer(function).shapes(largest)
+            self._traced = ShapeTracer(function).shapes(largest)
 
     def of(self, value: Value) -> Shape:
         declared = value.type.shape
@@ -114,23 +113,6 @@ class _Shapes:
 
     def bytes(self, value: Value) -> int:
         return math.prod(self.of(value)) * ELEMENTS[value.type.dtype].bits // 8
-
-
-class _Tracer(ShapeTracer):
-    def shapes(self, input_shapes: Mapping[str, Shape]) -> dict[Value, Shape]:
-        """Those of all values, up to the first op that the inputs do not fit. The lint reports that op."""
-        known = dict(self._fixed)
-        for value in self._function.body.inputs:
-            known[value] = self._declared(ValueType(value.type.dtype, input_shapes.get(value.name, value.type.shape)))
-        try:
-            for op, used in self._ops:
-                key = (op.type, *op.inputs, *map(known.get, used), *(value.type for value in op.outputs))
-                if key not in self._results:
-                    self._results[key] = self._evaluate(op, known)
-                known.update(zip(op.outputs, self._results[key], strict=True))
-        except OpFailure:
-            pass
-        return {value: each.content.shape for value, each in known.items() if each and not value.is_constant}
 
 
 def _largest(feature: Feature) -> Shape:

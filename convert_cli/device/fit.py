@@ -7,15 +7,13 @@ from rich.filesize import decimal
 
 from convert_cli.device.memory import Estimate, estimate
 from convert_cli.package.bundle import Bundle
-from convert_cli.settings import Settings
+from convert_cli.settings import DEFAULT_BITS, Settings
 
 # ANEMLL, docs/convert.md.
 PACKAGE_BYTES = 10**9
 # An iPhone 15 Pro, without and with the entitlement (introlab/rtabmap#1446).
 APP_BYTES, ENTITLED_APP_BYTES = 3 * 10**9, 6 * 10**9
 
-# What each format averages under its default budget.
-BITS = {"int8": 8.0, "lut6": 6.5, "int4": 5.0, "lut4": 4.75}
 _LEAST_TOKENS = 512
 # A flag that saves less than this share of the memory is not worth its cost.
 _LEAST_SAVING = 0.02
@@ -87,6 +85,7 @@ def _smaller_weights(memory: Estimate, settings: Settings) -> list[tuple[list[st
     # Apple recommends palettes for the Neural Engine, and blocks of int4 for the GPU.
     names = ["int8", "lut6", *["int4"] * (settings.ios >= 18 and not settings.static), "lut4"]
     # A format saves no memory where every weight is decompressed.
-    sizes = {name: int(count * BITS[name] / 8) for name in names if settings.ios >= 17 and name != settings.weights}
+    names = [name for name in names if settings.ios >= 17 and name != settings.weights]
+    sizes = {name: int(count * (DEFAULT_BITS[name] or 8) / 8) for name in names}
     smaller = [([f"--weights {name}"], size) for name, size in sizes.items() if size < memory.weights]
     return [([], memory.weights), *smaller]

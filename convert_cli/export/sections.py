@@ -34,6 +34,11 @@ class Section:
     fingerprint: str
 
 
+def model_path(path: object) -> str:
+    """A path within the step, as a path within the model."""
+    return str(path).partition(".")[2]
+
+
 def state_name(node: Node) -> str | None:
     is_state = node.op == "get_attr" and str(node.target).startswith(_STATES)
     return str(node.target).removeprefix(_STATES) if is_state else None

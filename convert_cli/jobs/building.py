@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.fx import Graph
 
-from convert_cli.compress.options import CODE_BITS
+from convert_cli.compress import inventory
+from convert_cli.compress.options import CODE_BITS, Compression
 from convert_cli.device import fit
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export import pipeline as exporting
@@ -20,6 +21,7 @@ from convert_cli.package import layout, writer
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.lint import static_findings
 from convert_cli.package.metadata import Metadata
+from convert_cli.package.partition import partition
 from convert_cli.package.stitch import Lowered
 from convert_cli.parity import gate, probes, reference, twin
 from convert_cli.parity.prompts import Prompt
@@ -80,6 +82,8 @@ class Build:
             model = self._load()
             writer.check_room(folder, _least_bytes(model, self.settings))
             self._graphs[_form(self.settings, function)] = self._export(model, self.settings, function)
+        if pinned := request.tuning.get("tensor_formats"):
+            inventory.check_patterns(next(iter(self._graphs.values())), Compression("int8", tensor_formats=pinned))
         self._reference = reference.run(self.source, probed, progress) if probed else None
 
     def write(self, path: Path, settings: Settings, home: Path) -> Built:
@@ -89,6 +93,10 @@ class Build:
         functions = {
             name: Lowered(plan, lowering.lower_plan(plan, settings, self._progress)) for name, plan in plans.items()
         }
+        if settings.weights:
+            # Compression takes long, so a size that even the narrowest codes cannot meet is refused first.
+            bits = CODE_BITS[settings.weights]
+            partition(list(functions.values()), settings.max_size, lambda weight: weight.tensor.numel() * bits // 8)
         try:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 compressed = self._compress(settings, Path(scratch))

@@ -44,9 +44,9 @@ def compare(
     names = list(dict.fromkeys(name.strip().lower() for name in listed if name.strip()))
     if not names:
         raise InputError("--variants names nothing.", "Give a list such as fp32,fp16,int8.")
-    request.check_compression([request.settings.as_variant(name) for name in names])
-    report_paths = outputs.report_paths(reports, request.files)
     given = prompts.read(request.gate.prompts)
+    request.check_compression([request.settings.as_variant(name) for name in names], given)
+    report_paths = outputs.report_paths(reports, request.files)
 
     progress("Loading PyTorch and coremltools")
     with noise.libraries(verbose):

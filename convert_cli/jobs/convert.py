@@ -48,7 +48,7 @@ def convert(
     if not verify and (report_paths or options.get("prompts")):
         raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
     given = prompts.read(request.gate.prompts) if verify else None
-    request.check_compression([request.settings])
+    request.check_compression([request.settings], given)
     is_split = bool(request.settings.max_size)
     default = Path(request.model).resolve().name + (layout.SPLIT_SUFFIX if is_split else layout.SUFFIX)
     path = expanded(output or default)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convert_cli.device import compute_plan, fit, memory, neural_engine
+from convert_cli.device.experts import ExpertCost, expert_costs
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.lint import Finding
 from convert_cli.package.metadata import FORMAT_KEY, Metadata
 from convert_cli.package.program import Function, Op
-from convert_cli.parity.routing import ExpertCost, expert_costs
 from convert_cli.runtime.lint import lint
 from convert_cli.settings import GateOptions
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from convert_cli.export import constants
 from convert_cli.export.pipeline import Plan
-from convert_cli.export.sections import state_name
+from convert_cli.export.sections import model_path, state_name
 from convert_cli.lower.pipeline import input_edges
 from convert_cli.lower.template import Template
 from convert_cli.package import names
@@ -71,7 +71,7 @@ class Lowered:
         for result in (result for op in template.block.operations for result in op.outputs):
             if result.name in template.slots:
                 node = section.weights[template.slots[result.name]]
-                path, tensor = _model_path(node.target), constants.value(node)
+                path, tensor = model_path(node.target), constants.value(node)
             elif result.name in template.arrays:
                 path, tensor = "", torch.from_numpy(template.arrays[result.name].copy())
             else:
@@ -91,11 +91,6 @@ class Stitched:
     @property
     def block(self) -> Any:
         return self.function.block_specializations[self.function.opset]
-
-
-def _model_path(path: object) -> str:
-    """A path within the step, as a path within the model."""
-    return str(path).partition(".")[2]
 
 
 class Stitcher:
@@ -146,11 +141,11 @@ class Stitcher:
             module = section.nodes[template.origins[name]].meta.get("module") if name in template.origins else None
             copy = block.operations.add()
             copy.CopyFrom(op)
-            self._rename(copy, local, _model_path(module or section.layer or ""), results.get(self._plan.logits))
+            self._rename(copy, local, model_path(module or section.layer or ""), results.get(self._plan.logits))
             self._types.update((output.name, output.type) for output in copy.outputs)
         self._bound |= {node: local[name] for node, name in results.items()}
         if section.layer:
-            self.layers.append((_model_path(section.layer), self._bound[section.hidden] if section.hidden else None))
+            self.layers.append((model_path(section.layer), self._bound[section.hidden] if section.hidden else None))
 
     def _rename(self, op: Any, local: dict[str, str], module: str, logits: str | None) -> None:
         for argument in op.inputs.values():

@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from convert_cli.errors import InputError
+from convert_cli.parity.passages import PASSAGES
 from convert_cli.textfile import read_text
 
 MOST_BYTES = 8 << 20
 MOST_PROMPTS = 5_000
+# Any text may hold a shorter prompt by chance.
+_LEAST_SHARED = 32
 
 _RECORD = re.compile(r'\{.*"(text|prompt|messages)"\s*:.*\}')
 _SHAPES = 'Each line is a string, {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
@@ -20,6 +24,10 @@ _SHAPES = 'Each line is a string, {"text": "..."} or {"messages": [{"role": "use
 class Prompt:
     line: int
     content: str | list[dict[str, Any]]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else str(self.content[-1]["content"])
 
 
 def read(file: str | Path | None) -> list[Prompt]:
@@ -39,6 +47,25 @@ def read(file: str | Path | None) -> list[Prompt]:
             'Name it .jsonl. To use such lines as they are, wrap each in {"text": ...}.',
         )
     return [Prompt(number, line.strip()) for number, line in lines]
+
+
+def check_held_out(prompts: Sequence[Prompt], calibration: str) -> None:
+    """A package that was fitted to a probe would flatter itself on it. Of a chat, the last message counts."""
+    texts = {"one of the gate's built-in passages": PASSAGES} | {
+        f"the prompt on line {prompt.line}": [prompt.text] for prompt in prompts
+    }
+    seen = _letters(calibration)
+    for name, own in texts.items():
+        if any(len(letters) >= _LEAST_SHARED and letters in seen for letters in map(_letters, own)):
+            raise InputError(
+                f"The calibration text contains {name}, so the gate would understate the loss.",
+                "Calibrate on other text than you check with.",
+            )
+
+
+def _letters(text: str) -> str:
+    """The same for a text that is wrapped otherwise, or quoted as JSON."""
+    return re.sub(r"\\[nrt]|\W", "", text)
 
 
 def _parse(line: str, where: str) -> str | list[dict[str, Any]]:

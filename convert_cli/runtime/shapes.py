@@ -5,6 +5,7 @@ real, since reshapes and slices depend on them. A result that depends on the inp
 """
 
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from convert_cli.runtime.weights import Resident
 
 # Values of up to this many elements are computed. Shapes, axes and slice bounds are far shorter.
 _COMPUTED = 16
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +54,18 @@ class ShapeTracer:
                 by_data[key] = self._constant(value)
             self._fixed[value] = by_data[key]
 
-    def trace(self, input_shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[Op, torch.Size]]:
+    def trace(self, input_shapes: Shapes) -> Iterator[tuple[Op, torch.Size]]:
         """The shape of each result not met before. Raises OpFailure at the first op that the shapes do not fit."""
+        return self._follow(input_shapes, dict(self._fixed))
+
+    def shapes(self, input_shapes: Shapes) -> dict[Value, tuple[int, ...]]:
+        """Those of all values, up to the first op that the inputs do not fit. The lint reports that op."""
         known = dict(self._fixed)
+        with suppress(OpFailure):
+            list(self._follow(input_shapes, known))
+        return {value: each.content.shape for value, each in known.items() if each and not value.is_constant}
+
+    def _follow(self, input_shapes: Shapes, known: dict[Value, _Known | None]) -> Iterator[tuple[Op, torch.Size]]:
         for value in self._function.body.inputs:
             known[value] = self._declared(ValueType(value.type.dtype, input_shapes.get(value.name, value.type.shape)))
         for op, used in self._ops:

@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import errors
 
 from convert_cli.package import layout
+from convert_cli.parity.passages import PASSAGES
 from convert_cli.source import location
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
@@ -66,6 +67,32 @@ def model(tiny, cli):
 )
 def test_usage(arguments, words, refused):
     refused(arguments.split(), *words)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--tensor-format *embd*=int8", ["*embd*", "model.embed_tokens.weight"]),
+        ("--calibration own.txt --prompts prompts.jsonl", ["the prompt on line 2"]),
+        ("--calibration prompts.jsonl --prompts prompts.jsonl", ["the prompt on line 2"]),
+        ("--calibration gate.txt", ["built-in passages"]),
+    ],
+)
+def test_compression_is_refused_before_any_long_work(options, words, model, refused, monkeypatch):
+    monkeypatch.delattr("convert_cli.compress.pipeline.compress")
+    monkeypatch.delattr("convert_cli.parity.reference.run")
+    filler, asked = "Hello again. " * 100, 'Which of the two roads is called "the high street",\nand why?'
+    Path("own.txt").write_text(filler + asked.replace(" two ", "\ntwo  "))
+    Path("gate.txt").write_text(filler + PASSAGES[2])
+    prompts = ["Hello again.", {"messages": [{"role": "user", "content": asked}]}, filler + "Bye."]
+    Path("prompts.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    refused([model, "--length", 8, "--weights", "int4", *options.split()], *words)
+
+
+def test_too_small_a_size_is_refused_before_compression(tiny, refused, monkeypatch):
+    monkeypatch.delattr("convert_cli.compress.pipeline.compress")
+    options = "--length 8 --weights int4 --max-size 100kB --no-verify"
+    refused([tiny("mixtral", intermediate_size=1024), *options.split()], "--max-size", "cannot be cut")
 
 
 def configured(**changes):

@@ -6,6 +6,7 @@ import pytest
 from convert_cli.compress import options
 from convert_cli.compress.options import Compression, calibration_text, check_target
 from convert_cli.errors import InputError
+from convert_cli.settings import WEIGHT_FORMATS
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_a_bad_choice_is_refused(given, message):
 
 
 def test_the_narrow_formats_are_calibrated_unless_told_otherwise():
-    assert [name for name in options.FORMATS if Compression(name).is_calibrated] == ["int4", "lut6", "lut4"]
+    assert [name for name in WEIGHT_FORMATS if Compression(name).is_calibrated] == ["int4", "lut6", "lut4"]
     assert Compression("int8", "text.txt").is_calibrated
     assert not Compression("INT4", "none").is_calibrated
 

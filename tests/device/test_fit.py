@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 
 from convert_cli import presets
-from convert_cli.compress.options import DEFAULT_BITS
 from convert_cli.device import fit
 from convert_cli.device.memory import Estimate
 from convert_cli.device.weights import Weights
@@ -43,10 +42,6 @@ def test_limits_hold_only_for_ios_and_only_past_them():
     assert fit.warnings(GB, memory(3), STATEFUL) == ()
     assert "--max-size 1GB" in fit.warnings(GB + 1, memory(3), STATEFUL)[0]
     assert fit.warnings(9 * GB, memory(9), dataclasses.replace(STATEFUL, target="macos15")) == ()
-
-
-def test_advice_follows_the_default_budgets():
-    assert {name: bits or 8 for name, bits in DEFAULT_BITS.items()} == pytest.approx(fit.BITS, abs=0.3)
 
 
 def test_notes_are_one_line_until_a_limit_is_passed(converted, monkeypatch):

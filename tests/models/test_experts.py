@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import convert_cli
+from convert_cli.device.experts import expert_costs
 from convert_cli.package.reader import Package
 from convert_cli.parity import routing
 from convert_cli.runtime import callers, weights
@@ -43,7 +44,7 @@ def test_the_stated_cost_is_what_a_call_gathers(package, monkeypatch):
         taken.append(result.nbytes if len(self.shape) == 3 else 0)
         return result
 
-    step, prompt = routing.expert_costs(package)
+    step, prompt = expert_costs(package)
     for kind in (weights.Weight, weights.Resident):
         monkeypatch.setattr(kind, "take", counting)
     for cost in (step, prompt):
