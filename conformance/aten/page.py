@@ -51,7 +51,7 @@ def how(op: OpOverload) -> str:
         return "resolved from traced strides"
     if op in CONDITIONS:
         return f"ours, or {decomposition}"
-    if op in table() and not (op in LOWERINGS and op.overloadpacket is aten.sym_size):
+    if op in table() and not (op in LOWERINGS and op.overloadpacket in (aten.sym_size, aten.pow)):
         return decomposition
     return "ours" if op in LOWERINGS or (op in COMPLEX and op is not aten.abs.default) else "coremltools"
 

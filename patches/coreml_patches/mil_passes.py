@@ -9,6 +9,7 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.backend.mil.passes.fuse_pow2_sqrt import fuse_pow2_sqrt
 from coremltools.converters.mil.mil import Block, Operation, Var, types
+from coremltools.converters.mil.mil.passes.defs import optimize_activation, optimize_tensor_operation
 from coremltools.converters.mil.mil.passes.defs.cleanup.const_deduplication import const_deduplication
 from coremltools.converters.mil.mil.passes.defs.cleanup.fuse_reduce_mean import fuse_reduce_mean
 from coremltools.converters.mil.mil.passes.defs.optimize_activation import fuse_leaky_relu
@@ -160,7 +161,16 @@ def _multiply_where_exact(self: divide_to_multiply, block: Block) -> None:
                 block.remove_ops([op])
 
 
+def _is_scalar(x: Var, wanted: float) -> bool:
+    """The passes take any constant within 0.001 for the one in their pattern. Their own have five digits."""
+    if not isinstance(x.val, np.ndarray | np.number) or x.val.size != 1:
+        return False
+    return math.isclose(x.val.item(), wanted, rel_tol=2**-11 if x.dtype == types.fp16 else 1e-5)
+
+
 REPLACEMENTS += [
+    (optimize_activation, "_check_var_scalar_value", _is_scalar),
+    (optimize_tensor_operation, "_check_var_scalar_value", _is_scalar),
     (divide_to_multiply, "_divide_to_multiply_block", _multiply_where_exact),
     # The pass merges constants that are merely close.
     (const_deduplication, "DTYPE2ATOL", dict.fromkeys((types.fp16, types.fp32), 0.0)),

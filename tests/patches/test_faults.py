@@ -77,6 +77,11 @@ OPS = {
     "a filter in the frequency domain": case(
         lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x).conj()), X
     ),
+    "running extremes": case(
+        lambda x, a: (*x.cummax(0), *x.cummin(-1), *(a % 3).cummax(0), *(a % 3).cummin(0)), SPECIAL.repeat(5, 2), INTS
+    ),
+    "windows": case(lambda x: (x.unfold(2, 3, 2), x.unfold(-1, 2, 3)), QUERY),
+    "a power of bools": case(lambda a: ((a > 1) ** True, (a > 1) ** False), INTS),
     "as_strided of a view": case(lambda x: x.T[1:].as_strided([2, 3], [3, 2]), X),
 }
 
@@ -94,6 +99,7 @@ PASSES = {
     "integers reflected by hand": case(lambda a: torch.cat([a[1:2], a, a[-2:-1]]), INTS),
     "an integer maximum": case(lambda a: torch.maximum(a * 0, a), INTS),
     "a fraction through int to bool": case(lambda x: x.int().bool(), X / 10),
+    "nearly gelu": case(lambda x: ((x * 0.7077).erf() + 1) * 0.5 * x, X, judge=precise),
     "floor of a quotient": case(lambda x: (x / 41).floor(), torch.tensor([41.0, 82.0])),
     "constants that are close": case(
         lambda x, a=torch.zeros(200), b=F.pad(torch.zeros(199), (0, 1), value=1e-13): (x * a, x * b),  # noqa: B008
@@ -115,6 +121,11 @@ def patched():
 @pytest.mark.parametrize("name", OPS | PASSES)
 def test_gives_pytorchs_result(patched, name):
     assert patched[name].verdict == Verdict.PASSED, patched[name].reason
+
+
+def test_scans_and_windows_take_any_size():
+    found = trial.run([OPS["running extremes"], OPS["windows"]], dynamic=True)
+    assert found == [trial.Outcome(Verdict.PASSED, resized=True)] * 2
 
 
 def test_stock_coremltools_gets_none_of_the_ops_right():

@@ -1,7 +1,7 @@
 """Ops that come down to reading or writing at computed positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,30 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     row, column = max(-offset, 0), max(offset, 0)
     steps = torch.arange(torch.sym_max(0, torch.sym_min(x.shape[dim1] - row, x.shape[dim2] - column)))
     return x.movedim((dim1, dim2), (-2, -1))[..., steps + row, steps + column]
+
+
+def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if x.dim() == 0:
+        return x[None][:size]
+    axis = dimension % x.dim()
+    count = (x.shape[axis] - size) // step + 1
+    places = torch.arange(count)[:, None] * step + torch.arange(size)
+    return x.index_select(axis, places.flatten()).unflatten(axis, (count, size)).movedim(axis + 1, -1)
+
+
+def running_extreme(wins: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Each round looks twice as far back. Of equal elements, and of NaNs, the later one counts."""
+    if x.dim() == 0:
+        return x.clone(), torch.zeros((), dtype=torch.long)
+    x, size = x.movedim(dim, -1), x.shape[dim]
+    steps = torch.arange(size)
+    places = steps.expand(x.shape)
+    for power in range((size - 1).bit_length() if isinstance(size, int) else 31):
+        back = (steps - (1 << power)).clamp(min=0)
+        earlier = x.index_select(-1, back)
+        stays = wins(x, earlier) | x.isnan()
+        x, places = x.where(stays, earlier), places.where(stays, places.index_select(-1, back))
+    return x.movedim(-1, dim), places.movedim(-1, dim)
 
 
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:

@@ -63,18 +63,28 @@ BY_US: dict[Any, Callable[..., Any]] = {
     aten.avg_pool3d.default: functools.partial(pooling.average, 3),
     aten.col2im.default: pooling.col2im,
     aten.convolution_backward.default: backward.convolution,
+    aten.cummax.default: functools.partial(indexing.running_extreme, torch.ge),
+    aten.cummin.default: functools.partial(indexing.running_extreme, torch.le),
     aten.diagonal.default: indexing.diagonal,
     aten.masked_scatter.default: indexing.masked_scatter,
     aten.max_pool2d_with_indices.default: functools.partial(pooling.maximum, 2),
     aten.max_pool2d_with_indices_backward.default: backward.max_pool,
     aten.max_pool3d_with_indices.default: functools.partial(pooling.maximum, 3),
     aten.resize.default: indexing.resize,
+    aten.unfold.default: indexing.unfold,
     aten.var_mean.correction: distances.var_mean,
 }
 
 
 def _unless(fits: Callable[..., bool], decompose: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: NotImplemented if fits(*args, **kwargs) else decompose(*args, **kwargs)
+
+
+def _power_of_bools(x: torch.Tensor, exponent: Any) -> Any:
+    """PyTorch's kernel gives bools here, and its tracer integers."""
+    if x.dtype != torch.bool or not isinstance(exponent, bool):
+        return NotImplemented
+    return x.clone() if exponent else torch.ones_like(x)
 
 
 @functools.cache
@@ -85,4 +95,5 @@ def table() -> Mapping[Any, Callable[..., Any]]:
         del decompositions[op]
     for op in WHOLE_WHERE_MIL_AGREES:
         decompositions[op] = _unless(CONDITIONS[op], decompositions[op])
+    decompositions[aten.pow.Tensor_Scalar] = _power_of_bools
     return decompositions
