@@ -4,6 +4,7 @@ The states never enter torch.export. A functional op stands for "write these, an
 its first argument is a handle: a scalar buffer that is named after the state.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ FIRST_SLOT = torch.ops.convert.first_slot.default
 FIXED_INSTEAD = "Give --length N for a fixed-length package."
 # swift-transformers knows a stateful model by these names.
 REQUIRED = ("keyCache", "valueCache")
+_WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask", "create_masks_for_generate"}
 _KNOWN_LAYERS = (
     cache_utils.DummyLayer,
     cache_utils.DynamicLayer,
@@ -80,6 +82,8 @@ class _Layer(cache_utils.CacheLayerMixin):
         cache_utils.CacheLayerMixin.__init__(self)
         self.handles, self.slots, self.corners = handles, slots, corners
         self.is_initialized, self.is_sliding = True, like.is_sliding
+        # By this, Llama 3.2 Vision's cross-attention knows that there was no image.
+        self.keys = torch.empty(0)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """Core ML makes the states."""
@@ -106,9 +110,12 @@ class _HybridLayer(_Layer, recurrent.Layer):
 class States(torch.nn.Module):
     """The handles of a model's states. transformers' own cache for the model tells which layers keep one."""
 
-    def __init__(self, config: Any, capacity: int) -> None:
+    def __init__(self, model: torch.nn.Module, capacity: int) -> None:
         super().__init__()
-        self.config = config
+        self.config = model.config
+        # A config may name a window that the model's masks ignore, and then a layer sees every slot.
+        files = {type(module).__module__ for module in model.modules()}
+        slides = any(not _WINDOW_MASKS.isdisjoint(vars(sys.modules[name])) for name in files)
         self.names: dict[int, list[str]] = {}
         self.windows: dict[int, int] = {}
         self.recurrent: dict[int, dict[tuple[str, int], recurrent.Kept]] = {}
@@ -122,7 +129,7 @@ class States(torch.nn.Module):
                 self.recurrent[number] = {}
             if isinstance(layer, cache_utils.DynamicLayer):
                 self.names[number] = [f"{name}_{number}" if self.names else name for name in REQUIRED]
-                if layer.is_sliding and layer.sliding_window < capacity:
+                if slides and layer.is_sliding and layer.sliding_window < capacity:
                     self.windows[number] = layer.sliding_window
         for name in ["slotZeroUsed", *(name for pair in self.names.values() for name in pair)]:
             self.register_buffer(name, torch.zeros(()))

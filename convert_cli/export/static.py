@@ -19,7 +19,7 @@ class Static(Step):
     def __init__(self, model: Any, count: int, slots: int, last_logits: bool) -> None:
         super().__init__(model, last_logits and count > 1)
         self.count, self.slots = count, slots
-        self.states = States(model.config, slots)
+        self.states = States(model, slots)
         if self.states.recurrent:
             raise ConversionError(
                 "--static pads a short chunk, and this model's convolution or recurrent states would keep the padding.",

@@ -98,7 +98,7 @@ class Stateful(Step):
     def __init__(self, model: Any, context: int, last_logits: bool) -> None:
         super().__init__(model, last_logits)
         self.context = context
-        self.states = States(model.config, context + 1)
+        self.states = States(model, context + 1)
         self.windows = sorted(set(self.states.windows.values()))
 
     def add_states(self, faked: Callable[[], AbstractContextManager[Any]]) -> None:

@@ -21,7 +21,9 @@ from convert_cli.export import constants
 from convert_cli.export.sections import Section
 from convert_cli.lower import experts, passes, scans, slots, states  # noqa: F401  (they record their lowerings)
 from convert_cli.settings import Settings
-from coreml_patches.ops.dtypes import mil_name
+from coreml_patches.ops.dtypes import INT32, mil_name
+
+_INT64 = torch.iinfo(torch.int64)
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,11 @@ def _constant(node: Node) -> Var:
     tensor = constants.value(node).detach()
     dtype = mil_name(tensor.dtype)
     if dtype == "int32":
-        # Such extremes stand for "no limit".
-        tensor = tensor.long().clamp(torch.iinfo(torch.int32).min, torch.iinfo(torch.int32).max)
+        exact, tensor = tensor.long(), tensor.long().clamp(INT32.min, INT32.max)
+        # The ends of int64 stand for "no limit".
+        if len(lost := exact[(exact != tensor) & (exact > -_INT64.max) & (exact < _INT64.max)]):
+            where = next(iter(node.users)).meta.get("module") or "The model"
+            raise ConversionError(f"{where} computes with {int(lost[0])}, and Core ML's integers have 32 bits.")
     wide = {"bool": torch.bool, "int32": torch.int32, "fp16": torch.float16, "fp32": torch.float32}[dtype]
     return mb.const(val=tensor.to(wide).contiguous().numpy()[()])
 

@@ -83,6 +83,8 @@ class Deferred(torch.Tensor):
         only_weights = all(isinstance(tensor, Deferred) or tensor.dim() == 0 for tensor in tensors)
         needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
         is_lookup = func is aten.index.Tensor and all(i is not None and i.dtype == torch.int64 for i in args[1])
+        # A table of integers, such as each token's experts, goes on to steer the model's code.
+        is_lookup = is_lookup and first.is_floating_point()
         if (is_lookup or (only_weights and not needs_values)) and not func._schema.is_mutable:
             return derive(func, *args, **kwargs)
         result = _call(func, args, kwargs)

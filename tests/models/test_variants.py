@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import LlamaModel
 
 import convert_cli
+from conformance.models import shrink
 from convert_cli.errors import ConversionError
 from tests import tiny as checkpoints
 
@@ -83,3 +85,18 @@ def test_frequencies_that_change_with_the_length(parameters, tmp_path):
     if parameters is LONG:
         with pytest.raises(ConversionError, match="--context 16"):
             passes(model, tmp_path, context=TOKENS)
+
+
+def test_a_window_in_the_config_that_the_masks_ignore(tmp_path):
+    assert passes(checkpoints.from_config(shrink.config("moshi")), tmp_path, context=TOKENS)
+
+
+def test_a_constant_past_int32_is_refused(tiny, tmp_path, monkeypatch):
+    forward = LlamaModel.forward
+
+    def hashing(self, input_ids, **kwargs):
+        return forward(self, input_ids=input_ids * torch.tensor([1 << 40]) % 7, **kwargs)
+
+    monkeypatch.setattr(LlamaModel, "forward", hashing)
+    with pytest.raises(ConversionError, match=f"{1 << 40}.*32 bits"):
+        convert_cli.convert(tiny("llama", **ONE), output=tmp_path / "a.mlpackage", length=4, verify=False)
