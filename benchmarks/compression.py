@@ -9,6 +9,7 @@ compression alone. coremltools gets the same matrices, blocks and groups as we d
 import argparse
 import functools
 import multiprocessing
+import pydoc
 import resource
 import sys
 import tempfile
@@ -16,7 +17,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from convert_cli.jobs import noise
 
@@ -44,7 +44,12 @@ with noise.libraries(verbose=False):
 METHODS = ("ours", "ours-uncalibrated", "ours-least-bits", "coremltools", "coremltools-offsets")
 SETTINGS = Settings(length=128)
 # Twice the length of a calibration sequence.
-TOPIC_TOKENS, TOPICS = 256, 8
+TEXT_TOKENS = 256
+# Nothing is tuned on these docstrings of Python's own library.
+TEXTS = (
+    *("_pydecimal", "difflib.SequenceMatcher", "argparse", "doctest"),
+    *("fileinput", "pdb", "pickletools.dis", "socketserver"),
+)
 
 Decoded = Iterator[tuple[str, np.ndarray]]
 
@@ -100,9 +105,8 @@ def mean_kls(source: Source, decoded: Decoded) -> list[float]:
         AutoModelForCausalLM.from_pretrained(source.location.folder, dtype=torch.float32),
         source.tokenizer,
     )
-    long_topics = [text for text in dict.fromkeys(text for _, text in sorted(topics.items())) if len(text) > 2000]
-    documentation = [tokenizer.encode(text)[:TOPIC_TOKENS] for text in long_topics[:: len(long_topics) // TOPICS]]
-    corpora = [documentation[:TOPICS], [tokenizer.encode(text) for text in PASSAGES]]
+    documentation = [tokenizer.encode(pydoc.locate(name).__doc__)[:TEXT_TOKENS] for name in TEXTS]
+    corpora = [documentation, [tokenizer.encode(text) for text in PASSAGES]]
 
     def predict(ids: list[int]) -> torch.Tensor:
         return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)

@@ -12,7 +12,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 _GEMMA = {"vocab_size": 262144, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512}
+_SMOL = {
+    "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9,
+    "num_key_value_heads": 3, "tie_word_embeddings": True,
+}  # fmt: skip
 SHAPES = {
+    **{f"{count}-layers": _SMOL | {"num_hidden_layers": count} for count in (12, 120)},
     "gemma3-1b": _GEMMA | {
         "model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26,
         "num_attention_heads": 4,

@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [--shapes FOLDER] [GROUP ...]
 
-All groups take about 40 minutes on two cores, 45 GB of disk, and 17 GB of memory for the stock recipe at 1B.
+All groups take about an hour on two cores, 45 GB of disk, and 17 GB of memory for the stock recipe at 1B.
 """
 
 import os
@@ -17,6 +17,7 @@ from pathlib import Path
 import click
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATE = "generate PACKAGE Once --max-new-tokens 16"
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,46 @@ class Bench:
 
     def commands(self):
         for name in (SMOL, "gemma3-1b"):
+            self.run(name, "compare MODEL --context 256")
+            call = "import convert_cli, sys; convert_cli.convert(sys.argv[1], output=sys.argv[2], context=256)"
+            self.row(name, "`convert()` in Python, context 256", measure("-c", call, self.model(name), self.package))
             self.run(name, "MODEL --context 256")
-            for template in ("verify PACKAGE", "inspect PACKAGE", "generate PACKAGE Once --max-new-tokens 16"):
+            for template in ("verify PACKAGE", "inspect PACKAGE", GENERATE):
                 self.run(name, template)
-            self.run(name, "MODEL --weights int8 --no-verify")
-        self.run("granite-moe-1b", "MODEL --context 256")
+
+    def experts(self):
+        for template in ("MODEL --no-verify", "MODEL --context 256", GENERATE):
+            self.run("granite-moe-1b", template)
+
+    def weights(self, name=SMOL, flags=""):
+        for weights in ("int8", "int4", "lut6", "lut4"):
+            self.run(name, f"MODEL --weights {weights}{flags} --no-verify")
+            self.run(name, GENERATE)
+
+    def rounding(self):
+        self.weights("gemma3-1b", " --calibration none")
+
+    def calibration(self):
+        for weights in ("int4", "lut4"):
+            self.run("gemma3-1b", f"MODEL --weights {weights} --no-verify")
+
+    def scaling(self):
+        for name in ("12-layers", "120-layers"):
+            self.run(name, "MODEL --context 256")
+        for context in (800, 8000):
+            self.run(SMOL, f"MODEL --context {context}")
+        self.run(SMOL, "MODEL --context 256 --no-verify")
+        for count in (20, 200):
+            file = self.scratch / f"{count}.txt"
+            file.write_text("".join(f"Question {n}: what is {n} times {n + 7}, and why?\n" for n in range(count)))
+            verified = measure("-m", "convert_cli", "verify", self.package, "--prompts", file)
+            self.row(SMOL, f"`convert verify PACKAGE` with {count} prompts", verified)
 
 
-GROUPS = ("quick", "small", "medium", "streaming", "large", "commands")
+GROUPS = (
+    *("quick", "small", "medium", "streaming", "large", "scaling"),
+    *("commands", "experts", "weights", "rounding", "calibration"),
+)
 
 
 @click.command(help=__doc__)

@@ -40,21 +40,22 @@ def main() -> int:
         return 2
     everything = {op: sweep.cases_of(op) for op in options.ops or catalogue.core_ops()}
     cases = [case for own in everything.values() for case in own[: options.most]]
-    # ct.convert collects garbage on each call, and PyTorch's samples are a large heap.
+    # PyTorch's samples are a large heap, which the collector would scan again and again.
     gc.freeze()
+    gc.set_threshold(200_000)
 
     def show(case: sweep.Case, outcome: trial.Outcome) -> None:
         if outcome.verdict in (Verdict.FAILED, Verdict.WRONG, Verdict.UNEXPORTED):
             print(f"{outcome.verdict.value}: {case}: {case.sample}: {outcome.reason}", flush=True)
 
-    def run(name: str, converter: trial.Converter, *report: object) -> dict[sweep.Case, trial.Outcome]:
+    def run(name: str, converter: trial.Converter, cases: list[sweep.Case], *report: object) -> page.Outcomes:
         journal = None
         if options.journal:
             options.journal.mkdir(parents=True, exist_ok=True)
             journal = options.journal / f"{name}-{options.target}.jsonl"
         return sweep.run(cases, dataclasses.replace(converter, target=ct.target[options.target]), journal, *report)
 
-    ours = run("patched", trial.PATCHED, show)
+    ours = run("patched", trial.PATCHED, cases, show)
     counts = Counter(outcome.verdict for outcome in ours.values())
     print(", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict), flush=True)
     unproven = everything.keys() - {case.op for case, outcome in ours.items() if outcome.verdict == Verdict.PASSED}
@@ -63,7 +64,8 @@ def main() -> int:
     if not options.ops:
         command = "python -m conformance.aten" + (f" --most {options.most}" if options.most else "")
         total = sum(map(len, everything.values()))
-        PAGE.write_text(page.render(ours, run("stock", trial.STOCK), total, command, options.target))
+        stock = run("stock", trial.STOCK, page.within_core_ml(ours))
+        PAGE.write_text(page.render(ours, stock, total, command, options.target))
     too_few = counts[Verdict.PASSED] < LEAST_CONVERTED * page.expressible(counts)
     return int(bool(counts[Verdict.WRONG] or unproven or too_few))
 

@@ -64,14 +64,18 @@ def expressible(counts: Counter[Verdict]) -> int:
     return counts[Verdict.PASSED] + counts[Verdict.FAILED] + counts[Verdict.WRONG]
 
 
+def within_core_ml(ours: Outcomes) -> list[Case]:
+    """What Core ML cannot express is left out of both columns alike."""
+    return [case for case, outcome in ours.items() if expressible(_counts([outcome]))]
+
+
 def _table(header: str, rows: Iterable[Iterable[object]]) -> str:
     lines = [header.split(","), ["---"] * len(header.split(",")), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def render(ours: Outcomes, stock: Outcomes, total: int, command: str, target: str) -> str:
-    # What Core ML cannot express is left out of both columns alike.
-    fair = [case for case, outcome in ours.items() if expressible(_counts([outcome]))]
+    fair = within_core_ml(ours)
     sides = [_counts(side[case] for case in fair) for side in (ours, stock)]
     summary = [
         ["right", *(f"{side[Verdict.PASSED]:,} ({side[Verdict.PASSED] / len(fair):.1%})" for side in sides)],

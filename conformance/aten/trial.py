@@ -5,11 +5,13 @@ Many samples share one exported program and one package, because the fixed cost 
 
 import contextlib
 import enum
+import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import coremltools as ct
 import numpy as np
@@ -181,7 +183,8 @@ def _part(program: ExportedProgram, entries: Sequence[_Entry]) -> ExportedProgra
 
 
 def _convert(program: ExportedProgram, converter: Converter, **options: Any) -> Any:
-    with converter.context():
+    # ct.convert ends with a full collection, which takes longer than a small conversion.
+    with converter.context(), mock.patch.object(gc, "collect"):
         return ct.convert(program, minimum_deployment_target=converter.target, **options)
 
 

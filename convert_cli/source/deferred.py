@@ -25,7 +25,7 @@ aten = torch.ops.aten
 PIECE_ELEMENTS = 1 << 21
 # A product this large, such as the logits of a long prompt, is itself deferred.
 _LARGE_RESULT = 1 << 22
-_ONEDNN_ROWS = 256 if torch.backends.mkldnn.is_available() else math.inf
+_ONEDNN_ROWS = 32 if torch.backends.mkldnn.is_available() else math.inf
 
 _COPIES = {aten.alias, aten.clone, aten.contiguous, aten.detach}
 _RESHAPES = {aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.view}
