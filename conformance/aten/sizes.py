@@ -14,6 +14,8 @@ from conformance.aten.sample import Sample
 _GROWTHS = (
     lambda size, first: size + 1 + size % 3,
     lambda size, first: size + 1,
+    # Doubling every size of a convolution in three dimensions makes it take hours.
+    lambda size, first: size + 2,
     lambda size, first: size * 2,
     lambda size, first: size + (size == first),
 )
