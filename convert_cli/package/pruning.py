@@ -6,18 +6,23 @@ from typing import Any
 
 def prune(function: Any) -> None:
     block = function.block_specializations[function.opset]
-    live = set(block.outputs)
+    live, known = set(block.outputs), 0
+    # A write matters if the state is read at all, since the next call reads it too. That takes another round.
+    while len(live) > known:
+        known = len(live)
+        for op in reversed(block.operations):
+            if not live.isdisjoint(_made(op)):
+                live.update(_uses(op))
     for number in reversed(range(len(block.operations))):
-        op = block.operations[number]
-        # A write matters if the state is read after it.
-        made = [op.inputs["input"].arguments[0].name] if op.type == "write_state" else [out.name for out in op.outputs]
-        if live.isdisjoint(made):
+        if live.isdisjoint(_made(block.operations[number])):
             del block.operations[number]
-        else:
-            live.update(_uses(op))
     for number in reversed(range(len(function.inputs))):
         if function.inputs[number].name not in live:
             del function.inputs[number]
+
+
+def _made(op: Any) -> list[str]:
+    return [op.inputs["input"].arguments[0].name] if op.type == "write_state" else [out.name for out in op.outputs]
 
 
 def _uses(op: Any) -> Iterator[str]:

@@ -54,6 +54,11 @@ def test_the_scan_stays_in_fp32(hybrid):
     assert "fp32" in inner and "fp16" not in inner
 
 
+def test_a_split_package_keeps_its_states_between_calls(tiny, tmp_path):
+    done = convert_cli.convert(tiny("lfm2"), output=tmp_path / "split", context=16, max_size="150kB")
+    assert done.passed and len(list(done.path.glob("part-*"))) > 2
+
+
 def test_a_static_package_is_refused(tiny, tmp_path):
     with pytest.raises(ConversionError, match="Leave out --static"):
         convert_cli.convert(tiny("lfm2"), output=tmp_path / "a.mlpackage", static=True, context=64)
