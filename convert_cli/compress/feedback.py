@@ -15,17 +15,18 @@ from convert_cli.compress import products
 # A few thousand tokens show correlations that other text lacks. These raise the diagonal by a share of itself, and by
 # a share of its mean.
 _SHRINKAGE, _DAMPING = 0.05, 0.1
-_COLUMNS_AT_ONCE = 64
-_MOMENT_COLUMNS = 256
+# Columns go in blocks within blocks. oneDNN keeps a megabyte for each shape of product, so it gets only the outer ones.
+_OUTER_COLUMNS, _INNER_COLUMNS = 512, 32
+_MOMENT_COLUMNS, _MOMENT_TOKENS = 512, 1152
 
 
 class Feedback:
     def __init__(self, samples: Tensor) -> None:
         """`samples` is `[tokens, columns]`, and not all zero."""
         # The columns that matter most are rounded first, while most others can still make up for them.
-        sizes = torch.linalg.vector_norm(samples, dim=0)
+        sizes = torch.linalg.vector_norm(samples, dim=0, dtype=torch.float32)
         self._order = sizes.argsort(stable=True)
-        factor = _second_moment(samples.T[self._order].div_(sizes.max()))
+        factor = _second_moment(samples, self._order, sizes.max())
         diagonal = factor.diagonal()
         diagonal += _SHRINKAGE * diagonal + _DAMPING * diagonal.mean()
         torch.linalg.cholesky(factor, out=factor)
@@ -40,21 +41,30 @@ class Feedback:
         order, shares = self._order.tolist(), self._shares
         errors = rows.T[self._order].contiguous()
         targets = errors.clone()
-        for stop in range(len(order), 0, -_COLUMNS_AT_ONCE):
-            start = max(0, stop - _COLUMNS_AT_ONCE)
+        for outer in _backwards(range(len(order)), _OUTER_COLUMNS):
             with products.relaxed():
-                targets[start:stop].addmm_(shares[start:stop, stop:], errors[stop:])
-            for column in range(stop - 1, start - 1, -1):
-                target = targets[column].addmv_(errors[column + 1 : stop].T, shares[column, column + 1 : stop])
-                errors[column].sub_(rounded(order[column], target))
+                targets[outer].addmm_(shares[outer, outer.stop :], errors[outer.stop :])
+            for inner in _backwards(range(outer.start, outer.stop), _INNER_COLUMNS):
+                done = slice(inner.stop, outer.stop)
+                targets[inner].addmm_(shares[inner, done], errors[done])
+                for column in reversed(range(inner.start, inner.stop)):
+                    done = slice(column + 1, inner.stop)
+                    target = targets[column].addmv_(errors[done].T, shares[column, done])
+                    errors[column].sub_(rounded(order[column], target))
         return errors.index_copy_(0, self._order, targets).T.contiguous()
 
 
+def _backwards(columns: range, size: int) -> list[slice]:
+    return [slice(start, min(start + size, columns.stop)) for start in reversed(columns[::size])]
+
+
 @products.relaxed()
-def _second_moment(columns: Tensor) -> Tensor:
+def _second_moment(samples: Tensor, order: Tensor, unit: Tensor) -> Tensor:
     """Only its lower triangle, which is all that LAPACK reads, and in LAPACK's order, so that it needs no copy."""
-    upper = torch.zeros(len(columns), len(columns))
-    for start in range(0, len(columns), _MOMENT_COLUMNS):
-        band = slice(start, start + _MOMENT_COLUMNS)
-        upper[band, start:] = columns[band] @ columns[start:].T
+    upper = torch.zeros(len(order), len(order))
+    for part in samples.split(_MOMENT_TOKENS):
+        columns = part.index_select(1, order).float().div_(unit).T.contiguous()
+        for start in range(0, len(order), _MOMENT_COLUMNS):
+            band = slice(start, start + _MOMENT_COLUMNS)
+            upper[band, start:] += columns[band] @ columns[start:].T
     return upper.T

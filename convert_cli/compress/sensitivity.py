@@ -5,6 +5,7 @@ projection of the logits whose covariance is the softmax's Fisher matrix. The pl
 values between layers on disk, and then backwards, each layer being run again for its gradients.
 """
 
+import ctypes
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -42,7 +43,14 @@ def usages(
             sweep.backward(stage)
             for path in [path for path in sweep.tallies if firsts[path] is stage]:
                 if usage := sweep.tallies.pop(path).usage():
+                    _give_back_memory()
                     yield path, usage
+
+
+def _give_back_memory() -> None:
+    """A layer's many middling tensors leave holes in the heap, and glibc would keep over a gigabyte of them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class _Sweep:
@@ -101,8 +109,10 @@ class _Sweep:
         if ends := [(value, gradient) for value, gradient in ends if gradient is not None and value.requires_grad]:
             torch.autograd.backward(*zip(*ends, strict=True))
         for node, number, leaf in leaves:
-            if leaf.grad is not None:
-                self._gradients[node][number] = leaf.grad + self._gradients[node].get(number, 0)
+            if leaf.grad is not None and number in self._gradients[node]:
+                self._gradients[node][number] += leaf.grad
+            elif leaf.grad is not None:
+                self._gradients[node][number] = leaf.grad.clone()
 
     def _projection(self, logits: Tensor) -> Tensor:
         """A draw with covariance `diag(p) - p pᵀ`. Random signs vary far less than the gradient of a drawn token."""

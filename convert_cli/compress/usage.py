@@ -18,6 +18,7 @@ class Usage:
     feedback flatters itself on the tokens that it has seen.
     """
 
+    # In bf16, which halves the largest thing that calibration holds.
     samples: Tensor
     held_out: Tensor
     row_shares: Tensor
@@ -49,7 +50,8 @@ class Tally:
 
     def _add(self, samples: Tensor, sequences: range) -> None:
         for number, part in zip(sequences, samples.tensor_split(len(sequences)), strict=True):
-            (self._held_out if number % _HELD_OUT_EVERY == _HELD_OUT_EVERY // 2 else self._samples).append(part)
+            is_held_out = number % _HELD_OUT_EVERY == _HELD_OUT_EVERY // 2
+            (self._held_out if is_held_out else self._samples).append(part.bfloat16())
 
     def usage(self) -> Usage | None:
         """None if the matrix had no effect on the calibration text, or no finite one."""
@@ -58,4 +60,5 @@ class Tally:
             return None
         held_sequences = len(range(_HELD_OUT_EVERY // 2, self._sequences, _HELD_OUT_EVERY))
         held_tokens = self._tokens * held_sequences / self._sequences
-        return Usage(torch.cat(self._samples), torch.cat(self._held_out) / (2 * held_tokens) ** 0.5, self._rows / total)
+        held_out = torch.cat(self._held_out).float() / (2 * held_tokens) ** 0.5
+        return Usage(torch.cat(self._samples), held_out, self._rows / total)
