@@ -90,7 +90,7 @@ class Settings:
         if self.static and (self.length or not self.has_states or self.precision != "fp16"):
             raise InputError(
                 "--static makes a stateful fp16 package.",
-                "It needs ios18 or macos15 or later, and no --length or fp32.",
+                "It needs ios18 or later, and no --length or fp32. --no-static overrides a preset.",
             )
         if self.context and self.length:
             raise InputError(

@@ -44,8 +44,7 @@ form = _all(
     click.option("--length", type=int, metavar="N", help="Make a fixed-length package of N tokens, with no state."),
     click.option("--last-logits", is_flag=True, default=None, help="Return only the last position's logits."),
     click.option(
-        "--static",
-        is_flag=True,
+        "--static/--no-static",
         default=None,
         help="Make prefill and decode functions with no flexible shape, for the Neural Engine.",
     ),

@@ -51,7 +51,8 @@ def functions(settings: Settings) -> tuple[str, ...]:
 
 def _step(model: torch.nn.Module, settings: Settings, function: str) -> steps.Step:
     if settings.static:
-        return static.Static(model, settings.static_counts[function], settings.slots, settings.last_logits)
+        count = settings.static_counts[function]
+        return static.Static(model, count, settings.tokens, settings.slots, settings.last_logits)
     return (steps.Stateful if settings.context else steps.Fixed)(model, settings.tokens, settings.last_logits)
 
 

@@ -16,9 +16,9 @@ class Static(Step):
     and the next call overwrites it.
     """
 
-    def __init__(self, model: Any, count: int, slots: int, last_logits: bool) -> None:
+    def __init__(self, model: Any, count: int, context: int, slots: int, last_logits: bool) -> None:
         super().__init__(model, last_logits and count > 1)
-        self.count, self.slots = count, slots
+        self.count, self.context, self.slots = count, context, slots
         self.states = States(model, slots)
         if self.states.recurrent:
             raise ConversionError(
@@ -39,7 +39,8 @@ class Static(Step):
             input_ids=ids.long(),
             # Models with ALiBi count positions along this mask. transformers cannot slice it at a computed slot.
             attention_mask=None if self.states.windows else torch.ones(1, self.slots, dtype=torch.long),
-            position_ids=self.position_ids(self.count, position),
+            # The padding can lie past the end of a table of positions.
+            position_ids=self.position_ids(self.count, position).clamp(max=self.first_position + self.context - 1),
             use_cache=True,
             **{cache_argument(self.model): self.states.cache(reach)},
         )

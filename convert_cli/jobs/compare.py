@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convert_cli import presets
-from convert_cli.errors import ConversionError, InputError
+from convert_cli.errors import ConversionError, Error, InputError
 from convert_cli.jobs import noise, outputs
 from convert_cli.package import layout
 from convert_cli.parity import prompts
@@ -21,7 +21,7 @@ _ON_FORMATS = "Apple recommends int4 in blocks for the GPU, and palettes (lut4, 
 class Incomplete(ConversionError):
     """Some variants could not be built. `report` has the others."""
 
-    def __init__(self, report: Report, first: ConversionError) -> None:
+    def __init__(self, report: Report, first: Error) -> None:
         super().__init__(first.cause, first.next_step)
         self.report = report
 
@@ -54,7 +54,7 @@ def compare(
 
         build = Build(request, given, trust_remote_code, Path(tempfile.gettempdir()), progress)
         checked, notes = [], [_ON_FORMATS] * any(name in WEIGHT_FORMATS for name in names)
-        unbuilt = []
+        unbuilt: list[Error] = []
         for name in names:
             with tempfile.TemporaryDirectory(prefix="coreml-convert-") as folder:
                 try:
@@ -63,8 +63,9 @@ def compare(
                     )
                     checked.append(build.check(built))
                     notes += built.notes
-                except ConversionError as error:
-                    unbuilt.append(ConversionError(f"{name} is left out: {error.cause}", error.next_step))
+                except (ConversionError, InputError) as error:
+                    kind = InputError if isinstance(error, InputError) else ConversionError
+                    unbuilt.append(kind(f"{name} is left out: {error.cause}", error.next_step))
     if not checked:
         raise unbuilt[0]
     report = dataclasses.replace(

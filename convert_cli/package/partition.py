@@ -44,7 +44,7 @@ def _fill(function: Lowered, most: int, size: Callable[[Weight], int], copies: i
         if stop is None:
             raise InputError(
                 f"--max-size is {most / 1e6:g} MB, and a part that cannot be cut takes {needed / 1e6:.3g} MB.",
-                "Give a larger size, or compress with --weights.",
+                "Give a larger size, or fewer bits with --weights or --bits.",
             )
         parts.append(range(start, stop))
         start = stop

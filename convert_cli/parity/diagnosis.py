@@ -17,6 +17,7 @@ from convert_cli.settings import Settings
 
 # A layer departs when its error is this many times the largest before it.
 _JUMP = 3.0
+_FEW_POSITIONS = 3
 
 
 class LayerWatch:
@@ -61,9 +62,18 @@ def _rms(errors: torch.Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
-def departure(errors: torch.Tensor, noise: float) -> int | None:
-    """The first layer whose error jumps at most positions. `errors` is by layer and position."""
-    return _first_jump([float(row.median()) for row in errors], noise)
+def departures(errors: torch.Tensor, spans: Sequence[slice], noise: float) -> list[int | None]:
+    """For each probe's span, the first layer whose error jumps at most positions. `errors` is by layer and position.
+
+    Rounding does make it jump at an odd position, so the probes that have very few are taken together.
+    """
+    few = [span for span in spans if span.stop - span.start < _FEW_POSITIONS]
+
+    def departure(parts: Sequence[slice]) -> int | None:
+        return _first_jump([float(row.median()) for row in torch.cat([errors[:, part] for part in parts], 1)], noise)
+
+    shared = departure(few) if few else None
+    return [shared if span.stop - span.start < _FEW_POSITIONS else departure([span]) for span in spans]
 
 
 def first_diverging_layer(errors: torch.Tensor, noise: float) -> int | None:
@@ -102,11 +112,15 @@ def advice(settings: Settings, runtime: str, bad_op: BadOp | None, is_unplaced: 
     steps.append("If the package or the model was changed after the conversion, convert it again.")
     if settings.context:
         steps.append("Convert with `--length N`. If that passes, the fault is in how this model uses its cache.")
+    if settings.static:
+        steps.append("Both fp32 and `--length` need `--no-static`.")
     return steps
 
 
 def advice_on_loss(budget: float | None) -> list[str]:
-    more_bits = f"`--bits {math.ceil(budget * 10) / 10:g}` should meet the limit" if budget else "raise `--bits`"
+    more_bits = "raise `--bits`, or widen any `--tensor-format`"
+    if budget:
+        more_bits = f"`--bits {math.ceil(budget * 10) / 10:g}` should meet the limit"
     return [
         f"The conversion is right, and the compression loses too much: {more_bits}.",
         "Give `--calibration` text like your app's, or choose a wider format with `--weights`.",

@@ -90,8 +90,8 @@ def _judge(
         # The default limit gives way on a probe where rounding alone moves the reference by nearly as much.
         own = conditioning.own_error(exact)
         held_to = [dataclasses.replace(rounding, max_abs_diff=max(most, 2 * float(own[span].max()))) for span in spans]
-    for span, allowed in zip(spans, held_to, strict=True):
-        breaches = rules.breaches(faults[span], allowed, departure=diagnosis.departure(layer_errors[:, span], noise))
+    for span, allowed, departure in zip(spans, held_to, diagnosis.departures(layer_errors, spans, noise), strict=True):
+        breaches = rules.breaches(faults[span], allowed, departure=departure)
         broken.append([failure(span.start + row, against + reason) for row, reason in breaches])
     failures, failed = list(itertools.chain(*broken)), [number for number, found in enumerate(broken) if found]
     layer, bad_op, advice = None, None, []

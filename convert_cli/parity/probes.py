@@ -20,6 +20,7 @@ MOST_PROMPT_TOKENS = 200_000
 # A built-in probe that is longer than this is compared at about this many positions.
 _COMPARED = 128
 _SPREAD = 32
+_PREFIXES, _PREFIX_TOKENS = 28, 8192
 # A longer context is filled by one caller only: swift-transformers, which reaches one slot further.
 _FILLED_BY_BOTH = 512
 _NAMES = {"apple": "Apple", "swift": "Swift", "static": "Static"}
@@ -76,7 +77,7 @@ def build(source: Source, settings: Settings, prompts: Sequence[Prompt] = ()) ->
     if settings.context:
         probes = _stateful(texts, size, windows, ("static",) if settings.static else ("apple", "swift"))
     else:
-        probes = _fixed(texts, size, windows, pad)
+        probes = _fixed(texts, size, windows, pad) + (_prefixes(texts, size, pad) if settings.last_logits else [])
 
     spread = _spread(source, min(size, _SPREAD))
     every = range(len(spread))
@@ -147,6 +148,16 @@ def _fixed(texts: list[list[int]], size: int, windows: list[int], pad: int) -> l
     ]
 
 
+def _prefixes(texts: list[list[int]], size: int, pad: int) -> list[Probe]:
+    """With --last-logits a fixed-length probe gives one position, and a mean needs more than a few."""
+    count = min(_PREFIXES, size - 1, _PREFIX_TOKENS // size)
+    lengths = (min(size, _COMPARED) * step // (count + 1) for step in range(1, count + 1))
+    return [
+        _padded(f"first {length} tokens", text[:length], size, pad, range(length))
+        for length, text in zip(lengths, itertools.cycle(texts))
+    ]
+
+
 def _fed(
     name: str, ids: list[int], caller: Caller, last_calls: list[int], positions: Iterable[int], longest: int = 0
 ) -> Probe:
@@ -167,5 +178,7 @@ def _stateful(texts: list[list[int]], size: int, windows: list[int], who: Sequen
         count = min(size, 12)
         probes.append(_fed(f"{name}: one by one", texts[2][:count], caller, [1] * count, range(count)))
         if caller != "apple" or size <= _FILLED_BY_BOTH:
-            probes.append(_fed(f"{name}: full context", texts[3], caller, [1] * 4, _sample(size, windows)))
+            # A short chunk here has its padding past the end of a static package's context.
+            calls = [3] * (caller == "static") + [1] * 4
+            probes.append(_fed(f"{name}: full context", texts[3], caller, calls, _sample(size, windows)))
     return probes

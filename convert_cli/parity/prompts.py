@@ -65,6 +65,7 @@ def check_held_out(prompts: Sequence[Prompt], calibration: str) -> None:
 
 def _letters(text: str) -> str:
     """The same for a text that is wrapped otherwise, or quoted as JSON."""
+    text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), text)
     return re.sub(r"\\[nrt]|\W", "", text)
 
 

@@ -160,9 +160,10 @@ class _Found(Exception):
 
 def _inspect(run: int, step: Step, frame: Frame) -> None:
     """A mask may bring infinities in. An op is at fault for making a NaN of them, not for passing them on."""
+    masks = [value.data for value in step.op.uses() if step.op.type == "select" and isinstance(value.data, np.ndarray)]
     for value in step.op.outputs:
         made = _severity([value], frame)
-        if made and made > _severity(step.op.uses(), frame):
+        if made > any(np.isinf(mask).any() for mask in masks) and made > _severity(step.op.uses(), frame):
             raise _Found(NonFinite(run, step.op.type, value.name, made == 2))
 
 

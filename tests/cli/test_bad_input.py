@@ -81,7 +81,7 @@ def test_usage(arguments, words, refused):
 def test_compression_is_refused_before_any_long_work(options, words, model, refused, monkeypatch):
     monkeypatch.delattr("convert_cli.compress.pipeline.compress")
     monkeypatch.delattr("convert_cli.parity.reference.run")
-    filler, asked = "Hello again. " * 100, 'Which of the two roads is called "the high street",\nand why?'
+    filler, asked = "Hello again. " * 100, 'Which of the two roads is called "Grüne Straße",\nand why?'
     Path("own.txt").write_text(filler + asked.replace(" two ", "\ntwo  "))
     Path("gate.txt").write_text(filler + PASSAGES[2])
     prompts = ["Hello again.", {"messages": [{"role": "user", "content": asked}]}, filler + "Bye."]

@@ -43,7 +43,7 @@ def test_each_form_passes_at_the_limits_of_a_whole_package(options, tiny, tmp_pa
     if done.settings.max_size:
         assert len(bundle.packages) > 2 and max(one.bytes for one in bundle.packages) <= done.settings.max_size
     if done.settings.last_logits:
-        assert bundle.whole.outputs["logits"].shape == (1, 1, 320)
+        assert bundle.whole.outputs["logits"].shape == (1, 1, 320) and variant.positions > 20
     assert cli("inspect", done.path)[0] == 0
 
 
@@ -86,6 +86,18 @@ def test_each_static_package_keeps_its_caches_in_one_state(converted):
     for function in bundle.whole.functions.values():
         ops = tightened(function.body)
         assert not any(ops[index].type == "linear" for turn in turns(ops) for index in turn)
+
+
+def test_a_static_chunk_may_be_padded_past_the_last_position(tiny, tmp_path):
+    model = tiny("gpt2", num_hidden_layers=1, max_position_embeddings=128)
+    done = convert_cli.convert(model, output=tmp_path / "a.mlpackage", static=True)
+    assert done.passed and done.settings.context == 128
+
+
+def test_compare_keeps_the_variants_that_fit(tiny, cli):
+    model = tiny("mixtral", num_hidden_layers=1)
+    status, output, message = cli("compare", model, "--length", 8, "--max-size", "200kB", "--variants", "int8,fp32")
+    assert status == 3 and "int8" in output and "fp32 is left out: --max-size" in message
 
 
 def test_caches_that_overlap_in_their_state_fail_the_gate(converted, tmp_path):

@@ -108,6 +108,14 @@ class TestFirstNonFinite:
     def test_infinities_in_the_mask_are_not_a_fault(self, decoder):
         assert Simulator(decoder).first_non_finite(RUNS) is None
 
+    def test_nor_are_those_that_a_select_puts_in(self, tmp_path):
+        def function(x):
+            hidden = mb.select(cond=mb.greater(x=x, y=np.float16(0)), a=x, b=np.float16(-np.inf))
+            return mb.softmax(x=hidden, name="logits")
+
+        simulator = Simulator(Package.open(build(tmp_path, function, [tensor(1, 1, 2)])))
+        assert simulator.first_non_finite([[Call({"x": np.array([[[1.0, -1.0]]])}, [0])]]) is None
+
     def test_an_overflow_in_the_head_is_found_though_the_soft_cap_hides_it(self, tmp_path):
         package = Package.open(build_decoder(tmp_path, head_scale=1e4))
         assert np.isfinite(predicted(package, RUNS)).all()
