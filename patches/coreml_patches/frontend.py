@@ -43,6 +43,16 @@ def read_program(exir: ExportedProgram, cut_at_symbols: list[str] | None = None)
     return graph
 
 
+def input_ranges(exir: ExportedProgram) -> dict[str, Any]:
+    """coremltools refuses an input's size that export has worked out from another, such as `2*s0`."""
+    ranges = stock.declared_ranges(exir)
+    for node in exir.graph.find_nodes(op="placeholder"):
+        for size in getattr(node.meta.get("val"), "shape", ()):
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols and str(size) not in ranges:
+                ranges[str(size)] = stock.range_of(size.node.shape_env.bound_sympy(size.node.expr))
+    return ranges
+
+
 def _storable(name: str, value: Any) -> Any:
     """coremltools fails on a bf16 constant, and wraps an int64 one without a word."""
     if not isinstance(value, torch.Tensor) or value.numel() == 0:

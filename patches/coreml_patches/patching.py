@@ -15,6 +15,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *((module, "sanitize_op_kind", frontend.sanitise) for module in stock.SANITISING_MODULES),
         (stock.IRGraph, "from_exir", staticmethod(frontend.read_program)),
         (stock.IRNode, "from_exir_node", staticmethod(frontend.read_node)),
+        (stock.INPUTS, stock.declared_ranges.__name__, frontend.input_ranges),
         (stock.HANDLERS, "_cast", named_ops.cast_number),
         *mil_passes.REPLACEMENTS,
         *mil_types.REPLACEMENTS,

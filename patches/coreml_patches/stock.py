@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from coremltools.converters.mil.frontend.torch import internal_graph, ops, torch_op_registry, utils
+from coremltools.converters.mil.frontend.torch import exir_utils, internal_graph, ops, torch_op_registry, utils
 from coremltools.converters.mil.frontend.torch.converter import TranscriptionContext
 from coremltools.converters.mil.mil import Var, types
 from torch.fx import Node
@@ -14,10 +14,13 @@ IRNode = internal_graph.InternalTorchIRNode
 REGISTRY = torch_op_registry._TORCH_OPS_REGISTRY
 SANITISING_MODULES = (utils, internal_graph, torch_op_registry)
 HANDLERS = ops
+INPUTS = exir_utils
 INPUT_TYPES = utils.TORCH_DTYPE_TO_MIL_DTYPE
 
 inputs_of = ops._get_inputs
 cast_number = ops._cast
+declared_ranges = exir_utils._construct_symbol_name_to_ct_range_dim_dict
+range_of = exir_utils._construct_ct_range_dim_from_torch_value_ranges
 sanitise = utils.sanitize_op_kind
 _translate = IRNode.from_exir_node
 

@@ -128,6 +128,11 @@ def test_scans_and_windows_take_any_size():
     assert found == [trial.Outcome(Verdict.PASSED, resized=True)] * 2
 
 
+def test_an_input_whose_size_follows_from_anothers():
+    sample = case(lambda x, y: x.repeat(2) + y, VECTOR, normal(8))
+    assert trial.run([sample], dynamic=True) == [trial.Outcome(Verdict.PASSED, resized=True)]
+
+
 def test_stock_coremltools_gets_none_of_the_ops_right():
     stock = outcomes(OPS, converter=trial.STOCK)
     assert [name for name, outcome in stock.items() if outcome.verdict not in (Verdict.WRONG, Verdict.FAILED)] == []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Var
+from coremltools.converters.mil.mil.types.symbolic import is_symbolic
 from torch.fx import Node
 
 from coreml_patches.errors import Inexpressible, Limit
@@ -84,5 +85,8 @@ def convolution(
             weight, stride, padding = _mirrored(weight, groups), [1] * len(stride), [0] * len(stride)
         if not is_constant(weight):
             weight, dilation = _dilated(weight, dilation), [1] * len(dilation)
+        sizes = zip(x.shape[2:], weight.shape[2:], strict=True)
+        if any(is_symbolic(kernel) and not is_symbolic(size) for size, kernel in sizes):
+            raise Inexpressible(Limit.CONSTANT, f"the size of the kernel of {node.name}, on an input of fixed size")
         result = mb.conv(x=x, weight=weight, strides=stride, pad=_both_sides(padding), dilations=dilation, **shared)
     return result if bias is fused else mb.add(x=result, y=along(bias, 1, result.rank))
