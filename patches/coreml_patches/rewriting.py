@@ -1,6 +1,7 @@
 """Edits to an exported graph that keep each node's fake value and origin."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch._guards import detect_fake_mode
@@ -31,7 +32,8 @@ def insert(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) 
         node = before.graph.call_function(target, args, kwargs)
     node.meta = {key: before.meta[key] for key in _ORIGIN if key in before.meta}
     fake_args, fake_kwargs = map_arg((args, kwargs), lambda source: source.meta["val"])
-    with detect_fake_mode((fake_args, fake_kwargs, before.meta.get("val"))):  # type: ignore[union-attr]
+    # Arithmetic on sizes has no tensor, and needs no mode.
+    with detect_fake_mode((fake_args, fake_kwargs, before.meta.get("val"))) or nullcontext():
         node.meta["val"] = target(*fake_args, **fake_kwargs)
     return node
 

@@ -133,6 +133,11 @@ def test_an_input_whose_size_follows_from_anothers():
     assert trial.run([sample], dynamic=True) == [trial.Outcome(Verdict.PASSED, resized=True)]
 
 
+def test_a_stride_that_is_a_product_of_sizes():
+    sample = case(lambda x: x + torch.ops.aten.sym_stride.int(x, 0), normal(3, 4, 2))
+    assert trial.run([sample], dynamic=True) == [trial.Outcome(Verdict.PASSED, resized=True)]
+
+
 def test_stock_coremltools_gets_none_of_the_ops_right():
     stock = outcomes(OPS, converter=trial.STOCK)
     assert [name for name, outcome in stock.items() if outcome.verdict not in (Verdict.WRONG, Verdict.FAILED)] == []
