@@ -155,7 +155,9 @@ def _unwrapped(weights: dict[str, torch.Tensor], decoder: Any) -> dict[str, torc
     """A multimodal checkpoint's tensors, under the names that its decoder alone has for them."""
     own = decoder.state_dict().keys()
     shorter = {name: name.replace("language_model.", "", 1) for name in weights}
-    return {shorter[name] if shorter[name] in own else name: tensor for name, tensor in weights.items()}
+    # Experts may be stored one by one, under names that transformers changes as it stacks them.
+    found = {name for name in weights if shorter[name] in own or ".experts." in name}
+    return {shorter[name] if name in found else name: tensor for name, tensor in weights.items()}
 
 
 def layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 import convert_cli
+from conformance.models import shrink
 from convert_cli.errors import InputError
 from convert_cli.source.deferred import whole
 from convert_cli.source.model import Source
@@ -50,6 +51,13 @@ def test_each_dtype_and_form(dtype, form, tmp_path):
 def test_a_wrapper_whose_tower_cannot_be_built(tmp_path):
     model = checkpoints.build("gemma3n_text")
     checkpoints.save_in_wrapper(model, AutoConfig.for_model("gemma3n", text_config=model.config.to_dict()), tmp_path)
+    assert_loads_as(tmp_path, model)
+
+
+def test_a_wrapper_whose_experts_are_stored_one_by_one(tmp_path):
+    config = shrink.config("dots3_note")
+    model = checkpoints.from_config(config)
+    checkpoints.save_in_wrapper(model, config, tmp_path)
     assert_loads_as(tmp_path, model)
 
 
