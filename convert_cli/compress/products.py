@@ -15,7 +15,7 @@ _DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else 
 @contextmanager
 def relaxed() -> Iterator[None]:
     """Lets fp32 products round their operands. That hands them to oneDNN, which is twice as fast on AMD processors."""
-    setting = torch.backends.mkldnn.matmul
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, setting.fp32_precision = setting.fp32_precision, "bf16"
     try:
         yield
