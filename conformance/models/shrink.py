@@ -65,7 +65,10 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1], "adapter_in_dim": 64, "adapter_out_dim": 64},
-    "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 2, "num_hidden_layers": 3, "L_bp_cycles": [2]},
+    "hrm_text": {
+        "embedding_scale": 2.0, "num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 2, "num_hidden_layers": 3,
+        "L_bp_cycles": [2],
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
