@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from convert_cli.compress import budget, grids, inventory, sensitivity, text
+from convert_cli.compress import budget, grids, inventory, replay, sensitivity, text
 from convert_cli.compress.encoding import Encoder, Trial
 from convert_cli.compress.inventory import Entry
 from convert_cli.compress.layout import Layout
@@ -20,6 +20,7 @@ from convert_cli.compress.packed import Packed
 from convert_cli.compress.usage import Usage
 from convert_cli.errors import ConversionError, Error, InputError
 from convert_cli.export.pipeline import Plan
+from convert_cli.export.sections import model_path
 from convert_cli.package import writer
 from convert_cli.progress import Progress
 from convert_cli.settings import Settings
@@ -55,9 +56,8 @@ def compress(
 ) -> Compressed:
     """The tensors are those of `plan_for(settings)`. Calibration asks for a fixed-length plan as well."""
     check_target(compression, settings.ios)
-    weights = inventory.weights_of(plan_for(settings))
     scratch.mkdir(parents=True, exist_ok=True)
-    job = _Job(weights, compression, settings, Path(tempfile.mkdtemp(dir=scratch)), progress)
+    job = _Job(plan_for(settings), compression, settings, Path(tempfile.mkdtemp(dir=scratch)), progress)
     if compression.is_calibrated:
         with _explained():
             ids = text.tokens(source, compression, progress)
@@ -87,7 +87,7 @@ def _explained() -> Iterator[None]:
 class _Job:
     def __init__(
         self,
-        weights: dict[str, list[torch.Tensor]],
+        plan: Plan,
         compression: Compression,
         settings: Settings,
         folder: Path,
@@ -95,6 +95,8 @@ class _Job:
     ) -> None:
         self._compression, self._ios, self._folder, self._progress = compression, settings.ios, folder, progress
         self._dtype = torch.float32 if settings.precision == "fp32" else torch.float16
+        weights, last = inventory.weights_of(plan), replay.stages(plan)[-1]
+        self._head = {model_path(weight.target) for weight in map(replay.matrix_of, last.nodes) if weight}
         self.entries = {entry.path: entry for entry in inventory.entries(weights, compression)}
         self._ambiguous = [
             path for path, forms in weights.items() if path not in self.entries and any(map(inventory.is_matrix, forms))
@@ -172,7 +174,9 @@ class _Job:
 
         def choice(entry: Entry, name: str) -> budget.Choice:
             trial = self._trials[entry.path].get(name, Trial(0.0, 0.0, None))
-            loss = rate * trial.error**2 if trial.loss is None else trial.loss
+            # No later layer damps an error in the head, so it counts as much as all the other matrices.
+            share = len(self.entries) / len(self._head) if entry.path in self._head else 1
+            loss = share * rate * trial.error**2 if trial.loss is None else trial.loss
             return budget.Choice(name, self._bytes(entry, name), loss)
 
         choices = {path: [choice(entry, name) for name in entry.formats] for path, entry in self.entries.items()}

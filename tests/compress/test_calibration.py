@@ -182,6 +182,12 @@ def test_formats_are_set_by_name_and_the_last_pattern_wins(llama, compressed):
     assert formats["model.embed_tokens.weight"] == "int4" and "lm_head.weight" not in formats
 
 
+def test_without_calibration_spare_bits_go_to_the_head_first(llama, compressed):
+    least = compressed(llama, "lut4", "none", tensor_formats=(("*", "lut4"),)).bits_per_weight
+    result = compressed(llama, "lut4", "none", bits=least + 0.7)
+    assert result.tensors["lm_head.weight"].format != "lut4"
+
+
 def test_a_pattern_covers_the_parts_of_a_split_table():
     weights = {f"table.weight.from_{start}": [torch.zeros(64, 64)] for start in (0, 64)}
     weights["twice.weight"] = [torch.zeros(64, 64), torch.ones(64, 64)]
