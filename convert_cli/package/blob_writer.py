@@ -5,6 +5,7 @@ The file is a header and then, for each tensor, a record and its data, each star
 
 import struct
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 
@@ -21,11 +22,13 @@ class BlobWriter:
         self._file = path.open("wb")
         self._file.write(bytes(ALIGNMENT))
         self._count = 0
+        self._thread = ThreadPoolExecutor(1)
 
     def __enter__(self) -> "BlobWriter":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._thread.shutdown()
         with self._file:
             self._file.seek(0)
             self._file.write(struct.pack("<II", self._count, _VERSION))
@@ -36,7 +39,12 @@ class BlobWriter:
         file.write(bytes(-file.tell() % ALIGNMENT))
         offset = file.tell()
         file.write(bytes(ALIGNMENT))
-        size = sum(file.write(np.ascontiguousarray(piece).data) for piece in pieces)
+        size, pending = 0, None
+        # Each piece is written while the next one is read and cast.
+        for piece in pieces:
+            size += pending.result() if pending else 0
+            pending = self._thread.submit(file.write, np.ascontiguousarray(piece).data)
+        size += pending.result() if pending else 0
         file.seek(offset)
         file.write(struct.pack("<IIQQQ", _SENTINEL, ELEMENTS[dtype].blob_code, size, offset + ALIGNMENT, spare_bits))
         file.seek(offset + ALIGNMENT + size)
