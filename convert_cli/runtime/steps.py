@@ -9,6 +9,7 @@ from torch import Tensor
 
 from convert_cli.errors import ConversionError
 from convert_cli.package.program import Block, Op, Value
+from convert_cli.runtime import experts
 from convert_cli.runtime.constants import Constants
 from convert_cli.runtime.kernels.registry import KERNELS, Form
 from convert_cli.runtime.kernels.slicing import overwrite_slice
@@ -98,8 +99,9 @@ class Binder:
     def block(self, block: Block) -> list[Step]:
         return self.steps(tightened(block), block.outputs)
 
-    def steps(self, ops: Sequence[Op], kept: Iterable[Value]) -> list[Step]:
+    def steps(self, ops: Sequence[Op], kept: Sequence[Value]) -> list[Step]:
         """Steps for some ops, which free each value that they make after its last use, unless it is `kept`."""
+        ops = experts.fused(ops, kept)
         last_use = {value: index for index, op in enumerate(ops) for value in (*op.outputs, *op.uses())}
         last_use.update((value, len(ops)) for value in kept)
         dead: list[list[Value]] = [[] for _ in range(len(ops) + 1)]
@@ -132,6 +134,10 @@ class Binder:
                 return lambda frame: (if_true if predicate(frame) else if_false)(frame, ())
             case "while_loop":
                 return self._while_loop(op)
+            case "matmul" if experts.is_fused(op):
+                (x,), (y,), (indices,) = (op.inputs[name] for name in ("x", "y", "indices"))
+                matrices, transpose = self._constants.weight(y), self._constants.python(op.inputs["transpose_y"][0])
+                return lambda frame: experts.product(frame[x], matrices, frame[indices], transpose, self._opset)
         return self._call(op, KERNELS[op.type].function)
 
     def _while_loop(self, op: Op) -> Getter:

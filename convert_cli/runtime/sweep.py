@@ -1,8 +1,8 @@
 """Takes many calls through a program together, so that each weight is read once for all of them.
 
 The calls go one by one through each stretch between two `linear` ops, and meet at the `linear`, which takes all their
-rows as one matrix. Calls that share a state see each other's writes in order, because no stretch ends within a
-turn (`turns.py`).
+rows as one matrix. They meet likewise at a product with a mixture's experts. Calls that share a state see each other's
+writes in order, because no stretch ends within a turn (`turns.py`).
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from convert_cli.errors import InputError
 from convert_cli.package.program import Function, Op, Value
+from convert_cli.runtime import experts
 from convert_cli.runtime.head import find_head
 from convert_cli.runtime.interface import Call, Feed, Run
 from convert_cli.runtime.states import State, tightened, touches_by_state
@@ -48,7 +49,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class _Stretch:
-    """Steps that each call takes alone, the states that they use, and the `linear` at which the calls then meet."""
+    """Steps that each call takes alone, the states that they use, and the product at which the calls then meet."""
 
     steps: Sequence[Step]
     states: Sequence[Value]
@@ -162,7 +163,8 @@ def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
     meetings = [
         index
         for index, step in enumerate(steps)
-        if step.op.type == "linear" and index not in in_use and not step.op.inputs["x"][0].is_constant
+        if step.op.type == "linear" or experts.is_fused(step.op)
+        if index not in in_use and not step.op.inputs["x"][0].is_constant
     ]
     return [
         _Stretch(
@@ -188,11 +190,22 @@ def _take_turn(stretch: _Stretch, lane: Lane, observe: Callable[[Lane, Step], No
         frame[state].clear()
 
 
-def _meet(linear: Step, lanes: Sequence[Lane], observe: Callable[[Lane, Step], None]) -> None:
-    source = linear.op.inputs["x"][0]
-    shapes = [lane.frame[source].shape[:-1] for lane in lanes]
-    rows = linear.evaluate({source: torch.cat([lane.frame[source].unsqueeze(0).flatten(0, -2) for lane in lanes])})
+def _meet(product: Step, lanes: Sequence[Lane], observe: Callable[[Lane, Step], None]) -> None:
+    (source,) = product.op.inputs["x"]
+    inputs = [lane.frame[source] for lane in lanes]
+    if experts.is_fused(product.op):
+        (chosen,) = product.op.inputs["indices"]
+        pairs = [experts.by_row(lane.frame[source], lane.frame[chosen]) for lane in lanes]
+        inputs, owners = [x for x, _ in pairs], torch.cat([indices.flatten() for _, indices in pairs])
+        rows = product.evaluate({source: _stacked(inputs)[:, None], chosen: owners})
+    else:
+        rows = product.evaluate({source: _stacked(inputs)})
+    shapes = [x.shape[:-1] for x in inputs]
     for lane, shape, part in zip(lanes, shapes, rows.split([shape.numel() for shape in shapes]), strict=True):
-        linear.store(lane.frame, part.view(*shape, rows.shape[-1]))
-        observe(lane, linear)
-        linear.release(lane.frame)
+        product.store(lane.frame, part.view(*shape, rows.shape[-1]))
+        observe(lane, product)
+        product.release(lane.frame)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.unsqueeze(0).flatten(0, -2) for tensor in tensors])

@@ -11,7 +11,7 @@ from convert_cli.runtime.weights import Weight
 _REDUCTIONS = {"add": "sum", "sub": "sum", "mul": "prod", "div": "prod", "max": "amax", "min": "amin"}
 
 
-def _checked(indices: Tensor, size: int, opset: int) -> Tensor:
+def checked(indices: Tensor, size: int, opset: int) -> Tensor:
     """Indices from 0. Negative ones count from the end before iOS 17, and are out of range from then on."""
     indices = indices.long()
     if indices.is_meta or not indices.numel():
@@ -26,7 +26,7 @@ def _flat_rows(indices: Tensor, sizes: tuple[int, ...], opset: int) -> Tensor:
     """Coordinates along the last axis of `indices`, as positions in the flattened `sizes`."""
     rows = indices.new_zeros(indices.shape[:-1], dtype=torch.long)
     for coordinate, size in zip(indices.unbind(-1), sizes, strict=True):
-        rows = rows * size + _checked(coordinate, size, opset)
+        rows = rows * size + checked(coordinate, size, opset)
     return rows
 
 
@@ -36,7 +36,7 @@ def gather(
 ) -> Tensor:
     axis %= len(x.shape)
     shape = (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
-    indices = _checked(indices, x.shape[axis], opset)
+    indices = checked(indices, x.shape[axis], opset)
     if axis == 0:
         return x.take(indices.reshape(-1)).reshape(shape)
     batches = math.prod(x.shape[:batch_dims])
@@ -47,7 +47,7 @@ def gather(
 
 @kernel
 def gather_along_axis(x: Tensor, indices: Tensor, opset: int, axis: int = 0, validate_indices: bool = False) -> Tensor:
-    return x.gather(axis, _checked(indices, x.shape[axis], opset))
+    return x.gather(axis, checked(indices, x.shape[axis], opset))
 
 
 @kernel
@@ -86,7 +86,7 @@ def scatter(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Tensor:
-    return _scattered_slices(data, axis % data.dim(), _checked(indices, data.shape[axis], opset), updates, mode)
+    return _scattered_slices(data, axis % data.dim(), checked(indices, data.shape[axis], opset), updates, mode)
 
 
 @kernel
@@ -99,7 +99,7 @@ def scatter_along_axis(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Tensor:
-    return _scattered(data, axis, _checked(indices, data.shape[axis], opset), updates, mode)
+    return _scattered(data, axis, checked(indices, data.shape[axis], opset), updates, mode)
 
 
 @kernel
