@@ -88,7 +88,8 @@ class Source:
 
     def load(self, **implementations: str) -> Any:
         """A fresh fp32 copy of the model. It is cheap, since no weight is read."""
-        load = partial(self._load, implementations)
+        # The other implementations take all of a layer's experts at once, which for Mixtral is 5.6 GB in fp32.
+        load = partial(self._load, {"experts_implementation": "eager", **implementations})
         return self.adapter.merged(load, self.weights, self._skeleton) if self.adapter else load(self.weights)
 
     def _load(self, implementations: dict[str, str], weights: dict[str, torch.Tensor]) -> Any:

@@ -73,6 +73,14 @@ def test_the_reference_is_what_transformers_loads_and_computes(kind, tiny):
         torch.testing.assert_close(deferred.whole(ours(ids).logits), theirs(ids).logits)
 
 
+def test_the_reference_reads_one_expert_at_a_time(tiny, reads):
+    model = Source.open(str(tiny("mixtral"))).load()
+    experts = model.model.layers[0].mlp.experts
+    reads.clear()
+    experts(torch.ones(100, model.config.hidden_size), torch.tensor([[2, 2]] * 100), torch.ones(100, 2))
+    assert sum(reads) == experts.gate_up_proj.shape[1] + experts.down_proj.shape[1]
+
+
 def test_long_logits_are_computed_by_the_row(tiny, monkeypatch):
     monkeypatch.setattr(deferred, "_LARGE_RESULT", 0)
     folder, ids = tiny("gemma2", vocab_size=1024), torch.arange(3, 23)[None]
