@@ -23,6 +23,8 @@ from convert_cli.runtime.sweep import Lane, Sweep, lanes_of
 
 # Once a package is asked for one prediction after another, this much of its weights stays in memory.
 KEPT_BYTES = 768 << 20
+# Decoding a compressed weight for each token takes up to ten times as long as its product, so more of those stay.
+KEPT_DECODED_BYTES = 2_000_000_000
 
 
 class Simulator:
@@ -104,7 +106,8 @@ class Simulator:
             self._kept.add(function)
             for op in function.body.ops:
                 if op.type == "linear":
-                    self._constants.keep(op.inputs["weight"][0], KEPT_BYTES)
+                    (weight,) = op.inputs["weight"]
+                    self._constants.keep(weight, KEPT_DECODED_BYTES if weight.producer else KEPT_BYTES)
         run(self._steps[function], frame)
         # Copies, since a result can be a view of a state or of a constant.
         return {

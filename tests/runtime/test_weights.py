@@ -12,7 +12,7 @@ from convert_cli.package.reader import Package
 from convert_cli.runtime import constants, simulator
 from convert_cli.runtime.constants import Constants
 from convert_cli.runtime.kernels import linear
-from convert_cli.runtime.weights import Resident, Stored
+from convert_cli.runtime.weights import Decoded, Resident, Stored
 from tests.runtime.building import build, random, tensor
 
 # The width leaves rows of packed elements starting in the middle of a byte.
@@ -103,3 +103,21 @@ def test_only_so_much_is_kept_in_memory(tmp_path, monkeypatch):
         np.testing.assert_allclose(session.predict({"x": x})["y"], np.float32(second) @ (first @ x), atol=1e-2)
         weights = [op.inputs["weight"][0] for op in runtime.package.function().body.ops]
         assert [type(runtime._constants.weight(weight)) for weight in weights] == kinds
+
+
+def test_decompressed_weights_have_a_limit_of_their_own(tmp_path, monkeypatch):
+    def function(x):
+        for seed in (0, 1):
+            weight = mb.constexpr_lut_to_dense(
+                indices=integers("uint4", (256, 256)), lut=random(1, 1, 16, 1, seed=seed)
+            )
+            x = mb.linear(x=x, weight=weight)
+        return x
+
+    monkeypatch.setattr(simulator, "KEPT_BYTES", 0)
+    monkeypatch.setattr(simulator, "KEPT_DECODED_BYTES", 256 * 256 * 3)
+    runtime = simulator.Simulator(Package.open(build(tmp_path, function, [tensor(256)])))
+    first, second = (runtime.start().predict({"x": random(256)}) for _ in range(2))
+    np.testing.assert_equal(first, second)
+    weights = [op.inputs["weight"][0] for op in runtime.package.function().body.ops if op.type == "linear"]
+    assert [type(runtime._constants.weight(weight)) for weight in weights] == [Resident, Decoded]
