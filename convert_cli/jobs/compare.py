@@ -8,7 +8,7 @@ from typing import Any
 
 from convert_cli import presets
 from convert_cli.errors import ConversionError, Error, InputError
-from convert_cli.jobs import noise, outputs
+from convert_cli.jobs import garbage, noise, outputs
 from convert_cli.package import layout
 from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
@@ -26,6 +26,7 @@ class Incomplete(ConversionError):
         self.report = report
 
 
+@garbage.collected_rarely()
 def compare(
     model: str | Path,
     *,

@@ -7,7 +7,7 @@ from typing import Any
 
 from convert_cli import presets
 from convert_cli.errors import ConversionError, Error, InputError
-from convert_cli.jobs import noise, outputs
+from convert_cli.jobs import garbage, noise, outputs
 from convert_cli.package import destination, layout
 from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
@@ -31,6 +31,7 @@ class Conversion:
         return self.report is None or self.report.verdict == "pass"
 
 
+@garbage.collected_rarely()
 def convert(
     model: str | Path,
     *,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from convert_cli import presets
 from convert_cli.errors import InputError
-from convert_cli.jobs import noise, outputs
+from convert_cli.jobs import garbage, noise, outputs
 from convert_cli.parity import prompts
 from convert_cli.parity.record import Report
 from convert_cli.progress import Progress, silent
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from convert_cli.package.metadata import Metadata
 
 
+@garbage.collected_rarely()
 def verify(
     package: str | Path,
     *,
