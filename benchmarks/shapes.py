@@ -37,6 +37,7 @@ SHAPES = {
         "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32,
         "num_experts_per_tok": 8, "tie_word_embeddings": True,
     },
+    "mixtral-3-layers": {"model_type": "mixtral", "vocab_size": 49152, "num_hidden_layers": 3},
 }  # fmt: skip
 _SHARD_ELEMENTS = 1 << 29
 

@@ -111,8 +111,9 @@ class Bench:
                 self.run(name, template)
 
     def experts(self):
-        for template in ("MODEL --no-verify", "MODEL --context 256", GENERATE):
-            self.run("granite-moe-1b", template)
+        for name in ("granite-moe-1b", "mixtral-3-layers"):
+            for template in ("MODEL --no-verify", "MODEL", GENERATE):
+                self.run(name, template)
 
     def weights(self, name=SMOL, flags=""):
         for weights in ("int8", "int4", "lut6", "lut4"):
