@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from convert_cli.errors import ConversionError, Error
-from convert_cli.parity import sketches
+from convert_cli.parity import bands, sketches
 from convert_cli.parity.probes import Probe
 from convert_cli.progress import Progress
 from convert_cli.source import deferred
@@ -80,14 +80,20 @@ def run(
 
         return hook
 
-    for batch in batches:
-        width = max(len(probes[number].ids) for number in batch)
-        with ExitStack() as hooks:
+    def forward(batch: list[int], width: int, mode: AbstractContextManager[Any]) -> torch.Tensor:
+        with mode, ExitStack() as hooks:
             if steering:
                 hooks.enter_context(steering(batch, width))
             for path, layer in stack.items():
                 hooks.enter_context(layer.register_forward_hook(watch(path, batch, width)))
-            logits = _forward(model, [probes[number] for number in batch], width)
+            return _forward(model, [probes[number] for number in batch], width)
+
+    for batch in batches:
+        width = max(len(probes[number].ids) for number in batch)
+        try:
+            logits = forward(batch, width, bands.Banding())
+        except bands.Unfit:
+            logits = forward(batch, width, nullcontext())
         for member, number in enumerate(batch):
             places[number] = torch.tensor([(len(outputs), member * width + at) for at in probes[number].positions])
         outputs.append(logits)
@@ -139,7 +145,7 @@ def _forward(model: Any, probes: list[Probe], width: int) -> torch.Tensor:
     mask = torch.tensor([probe.mask or (1,) * width for probe in probes])
     try:
         return model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-    except Error:
+    except (Error, bands.Unfit):
         raise
     except Exception as error:
         raise ConversionError(f"transformers cannot run this model. {type(error).__name__}: {error}") from error
