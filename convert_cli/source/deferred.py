@@ -6,6 +6,7 @@ writer reads them in pieces, and so does the model's own code when it runs as th
 A row is a vector along the last axis; rows are numbered across all the other axes.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -41,7 +42,7 @@ class Stored:
     dtype: torch.dtype
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Derived:
     op: Any
     args: tuple[Any, ...]
@@ -52,6 +53,7 @@ class Derived:
 
 class Deferred(torch.Tensor):
     recipe: Stored | Derived | torch.Tensor
+    is_head = False
 
     @staticmethod
     def __new__(cls, recipe: Stored | Derived | torch.Tensor, shape: Any, dtype: torch.dtype) -> "Deferred":
@@ -146,8 +148,9 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     input = whole(input)
-    # Only an output head widens its input by this much.
-    if weight.shape[0] > 8 * weight.shape[1] and row_count(input) * weight.shape[0] > _LARGE_RESULT:
+    # A head may come in a form that has lost its mark, but nothing else widens its input by this much.
+    is_head = getattr(weight, "is_head", False) or weight.shape[0] > 8 * weight.shape[1]
+    if is_head and row_count(input) * weight.shape[0] > _LARGE_RESULT:
         return derive(aten.linear.default, input, weight, bias)
     return _product(input, weight, bias)
 
@@ -181,42 +184,53 @@ def _row_reader(tensor: torch.Tensor) -> RowReader | None:
         return lambda index: _read(recipe, width, index)
     if not isinstance(recipe, Derived) or recipe.which is not None:
         return None
-    op, args, kwargs = recipe.op, recipe.args, recipe.kwargs
+    op, args, sources = recipe.op, recipe.args, _sources(recipe)
     if op is aten.linear.default:
         return lambda index: _product(rows(args[0], index), *args[1:])
-    sources = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
     if torch.Tag.pointwise in op.tags or op is aten._to_copy.default:
         return _pointwise_reader(tensor, recipe)
     if any(not isinstance(source, torch.Tensor) or source.shape[-1:] != tensor.shape[-1:] for source in sources):
         return None
     if op.overloadpacket in _RESHAPES | _COPIES:
         return _row_reader(args[0])
-    if op.overloadpacket not in _REORDERS or not all(map(_row_reader, sources)):
-        return None
+    return _reordered_reader(recipe, tensor.shape, tensor.dtype) if op.overloadpacket in _REORDERS else None
 
-    # The op is applied to the rows' numbers, which tells where each row of its result comes from.
-    starts = [0, *itertools.accumulate(map(row_count, sources))]
-    spans = list(zip(sources, starts, starts[1:], strict=False))
-    numbers = [torch.arange(start, stop).view(*source.shape[:-1], 1) for source, start, stop in spans]
+
+# Each expert that is read goes through the stacks of all its layer's experts.
+@functools.lru_cache(16)
+def _reordered_reader(recipe: Derived, shape: torch.Size, dtype: torch.dtype) -> RowReader | None:
+    op, args, sources = recipe.op, recipe.args, _sources(recipe)
     if op is aten.index.Tensor and len(args[1]) >= args[0].dim():
         return None
     if op.overloadpacket is aten.select and args[1] in (-1, args[0].dim() - 1):
         return None
-    moved = _call(op, (numbers if isinstance(args[0], list | tuple) else numbers[0], *args[1:]), kwargs)
-    if moved.shape != (*tensor.shape[:-1], 1):
+    if not all(map(_row_reader, sources)):
+        return None
+
+    # The op is applied to the rows' numbers, which tells where each row of its result comes from.
+    starts = torch.tensor([0, *itertools.accumulate(map(row_count, sources))])
+    spans = zip(sources, itertools.pairwise(starts.tolist()), strict=True)
+    numbers = [torch.arange(*span).view(*source.shape[:-1], 1) for source, span in spans]
+    moved = _call(op, (numbers if isinstance(args[0], list | tuple) else numbers[0], *args[1:]), recipe.kwargs)
+    if moved.shape != (*shape[:-1], 1):
         return None
 
     def read(index: torch.Tensor) -> torch.Tensor:
         wanted = moved.flatten()[index]
         if len(sources) == 1:
             return _any_row_reader(sources[0])(wanted)
-        result = torch.empty(len(index), _width(tensor), dtype=tensor.dtype)
-        for source, start, stop in spans:
-            if (inside := (wanted >= start) & (wanted < stop)).any():
-                result[inside] = rows(source, wanted[inside] - start).to(result.dtype)
+        result = torch.empty(len(index), shape[-1], dtype=dtype)
+        owners = torch.bucketize(wanted, starts, right=True) - 1
+        for owner in owners.unique().tolist():
+            inside = owners == owner
+            result[inside] = rows(sources[owner], wanted[inside] - starts[owner]).to(dtype)
         return result
 
     return read
+
+
+def _sources(recipe: Derived) -> list[Any]:
+    return list(recipe.args[0]) if isinstance(recipe.args[0], list | tuple) else [recipe.args[0]]
 
 
 def _pointwise_reader(tensor: torch.Tensor, recipe: Derived) -> RowReader | None:

@@ -120,6 +120,8 @@ class Source:
                 raise InputError(
                     f"{self.base} is already quantised: {name} holds integers.", configuration.USE_ORIGINAL
                 )
+        if isinstance(head := getattr(model.get_output_embeddings(), "weight", None), deferred.Deferred):
+            head.is_head = True
         return model.requires_grad_(False)
 
     @cached_property

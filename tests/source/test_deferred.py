@@ -81,9 +81,24 @@ def test_the_reference_reads_one_expert_at_a_time(tiny, reads):
     assert sum(reads) == experts.gate_up_proj.shape[1] + experts.down_proj.shape[1]
 
 
-def test_long_logits_are_computed_by_the_row(tiny, monkeypatch):
+def test_reading_each_member_of_a_stack_takes_work_in_proportion(weights, monkeypatch):
+    calls, find = [], deferred._row_reader
+    monkeypatch.setattr(deferred, "_row_reader", lambda tensor: calls.append(1) or find(tensor))
+
+    def work(count):
+        stack = torch.cat([torch.stack([tensor[0]] * count) for tensor in weights[1]], 1)
+        calls.clear()
+        for member in range(count):
+            assert torch.equal(deferred.whole(stack[member]), torch.cat([tensor[0] for tensor in weights[0]]))
+        return len(calls)
+
+    assert work(40) <= 10 * work(4)
+
+
+@pytest.mark.parametrize(("kind", "vocabulary"), [("gemma2", 1024), ("mistral", 320)])
+def test_long_logits_are_computed_by_the_row(kind, vocabulary, tiny, monkeypatch):
     monkeypatch.setattr(deferred, "_LARGE_RESULT", 0)
-    folder, ids = tiny("gemma2", vocab_size=1024), torch.arange(3, 23)[None]
+    folder, ids = tiny(kind, vocab_size=vocabulary), torch.arange(3, 23)[None]
     with torch.no_grad():
         logits = Source.open(str(folder)).load()(ids).logits
         expected = AutoModelForCausalLM.from_pretrained(folder)(ids).logits
