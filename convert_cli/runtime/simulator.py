@@ -19,7 +19,7 @@ from convert_cli.runtime.interface import Feed, NonFinite, Run, Watcher
 from convert_cli.runtime.rounding import rounding, to_tensor
 from convert_cli.runtime.states import State
 from convert_cli.runtime.steps import Binder, Frame, Step, run, unknown_ops
-from convert_cli.runtime.sweep import Lane, Sweep, lanes_of
+from convert_cli.runtime.sweep import Lane, Sweep, lanes_of, parties
 
 # Once a package is asked for one prediction after another, this much of its weights stays in memory.
 KEPT_BYTES = 768 << 20
@@ -92,8 +92,10 @@ class Simulator:
     ) -> None:
         """Calls to one function go together, as far as the order within each run allows."""
         turn = operator.attrgetter("phase", "function")
-        for (_, name), own in itertools.groupby(sorted(lanes, key=turn), turn):
-            sweeps[name].body(list(own), functools.partial(self._frame, self.package.function(name)), observe, advance)
+        for party in parties(lanes, sweeps):
+            for (_, name), own in itertools.groupby(sorted(party, key=turn), turn):
+                open_frame = functools.partial(self._frame, self.package.function(name))
+                sweeps[name].body(list(own), open_frame, observe, advance)
 
     @torch.inference_mode()
     def _predict(self, states: dict[str, State], feed: Feed, name: str | None) -> dict[str, np.ndarray]:

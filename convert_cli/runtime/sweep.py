@@ -5,8 +5,11 @@ rows as one matrix. They meet likewise at a product with a mixture's experts. Ca
 writes in order, because no stretch ends within a turn (`turns.py`).
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,11 +23,16 @@ from convert_cli.runtime.states import State, tightened, touches_by_state
 from convert_cli.runtime.steps import Binder, Frame, Step
 from convert_cli.runtime.turns import turns
 
-# How many tokens go through the program together.
+# How many tokens go through the program together, and how large their result at a meeting may be.
 GROUP_TOKENS = 4096
+GROUP_ELEMENTS = 1 << 27
+# How much of the states may be held by runs that wait for others.
+WAITING_BYTES = 1 << 29
 # How many logits are computed at once, and how many are handed over at once.
 HEAD_ELEMENTS = 1 << 25
 PIECE_ELEMENTS = 1 << 23
+
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -74,6 +82,11 @@ class Sweep:
             step.allow_any_size(1)
         self._stretches = _stretches(binder.steps(body, head.inputs))
         self._body_cost, self._head_cost = _cost(body), _cost(head.ops)
+        self._group_tokens = min(GROUP_TOKENS, GROUP_ELEMENTS // _widest(self._stretches))
+        uses = Counter(state for stretch in self._stretches for state in stretch.states)
+        self.state_bytes = sum(state.type.bytes for state in uses)
+        # Those of the states that a run still holds when it waits at a meeting.
+        self.lasting_bytes = sum(state.type.bytes for state, count in uses.items() if count > 1)
 
     def body(
         self,
@@ -86,7 +99,7 @@ class Sweep:
 
         Each lane's frame is left with the wanted rows of the head's inputs. `advance` takes the work just done.
         """
-        for group in _groups(lanes):
+        for group in _batches(lanes, lambda lane: lane.tokens, self._group_tokens):
             for lane in group:
                 lane.frame = open_frame(lane.call.feed, lane.states)
             share = sum(lane.tokens for lane in group) * self._body_cost / len(self._stretches)
@@ -144,17 +157,38 @@ def lanes_of(runs: Sequence[Run], default_function: str) -> list[Lane]:
     return lanes
 
 
-def _groups(lanes: Sequence[Lane]) -> Iterator[list[Lane]]:
-    group: list[Lane] = []
-    tokens = 0
-    for lane in lanes:
-        if group and tokens + lane.tokens > GROUP_TOKENS:
-            yield group
-            group, tokens = [], 0
-        group.append(lane)
-        tokens += lane.tokens
-    if group:
-        yield group
+def parties(lanes: Sequence[Lane], sweeps: Mapping[str, Sweep]) -> Iterator[list[Lane]]:
+    """The lanes of as many whole runs as can hold their states at once."""
+
+    def held(run: list[Lane]) -> int:
+        sweep = sweeps[run[-1].function]
+        return sweep.state_bytes if run[-1].phase else sweep.lasting_bytes
+
+    runs = [list(own) for _, own in itertools.groupby(lanes, lambda lane: lane.run)]
+    return ([lane for run in party for lane in run] for party in _batches(runs, held, WAITING_BYTES))
+
+
+def _batches(items: Sequence[_Item], size: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > most:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
+
+
+def _widest(stretches: Sequence[_Stretch]) -> int:
+    """The most elements that a token has in the result of a meeting."""
+    ops = (step.op for stretch in stretches for step in stretch.steps)
+    # A token has a row for each expert that it chooses, and padding can double those.
+    rows = 2 * max((op.outputs[1].type.shape[-1] or 1 for op in ops if op.type == "topk"), default=1)
+    products = (stretch.meeting.op for stretch in stretches if stretch.meeting)
+    widths = ((op.outputs[0].type.shape[-1] or 1) * (rows if experts.is_fused(op) else 1) for op in products)
+    return max(widths, default=1)
 
 
 def _stretches(steps: Sequence[Step]) -> list[_Stretch]:

@@ -8,10 +8,12 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from convert_cli.package.blob_reader import Blob
+from convert_cli.package.bundle import Bundle
 from convert_cli.package.reader import Package
-from convert_cli.runtime import constants, steps, sweep
+from convert_cli.runtime import callers, constants, steps, sweep
 from convert_cli.runtime.interface import Call, NonFinite
 from convert_cli.runtime.simulator import Simulator
+from convert_cli.runtime.states import State
 from tests.runtime.building import VOCABULARY, WIDTH, build, build_decoder, decoder_feed, random, tensor
 
 RUNS = [
@@ -48,6 +50,44 @@ def test_logits_are_those_of_predict(decoder, monkeypatch, group_tokens):
     pieces = list(Simulator(decoder).logits(RUNS))
     assert [(len(piece), piece.dtype) for piece in pieces] == [(rows, torch.float32) for rows in (3, 1, 3, 1, 2)]
     assert_same_but_for_summation_order(torch.cat(pieces), predicted(decoder, RUNS))
+
+
+def test_wide_products_take_fewer_tokens_at_once(converted, monkeypatch):
+    package, sizes, meet = Package.open(converted("mixtral")), [], sweep._meet
+
+    def spy(product, lanes, observe):
+        meet(product, lanes, observe)
+        sizes.append(sum(lane.frame[product.op.outputs[0]].numel() for lane in lanes))
+
+    monkeypatch.setattr(sweep, "_meet", spy)
+    runs = [[Call(decoder_feed(0, 9, seed), [8])] for seed in range(8)]
+    expected, most = torch.cat(list(Simulator(package).logits(runs))), max(sizes) // 3
+    sizes.clear()
+    monkeypatch.setattr(sweep, "GROUP_ELEMENTS", most)
+    torch.testing.assert_close(torch.cat(list(Simulator(package).logits(runs))), expected, atol=0.02, rtol=0)
+    assert max(sizes) <= most
+
+
+def test_only_so_many_runs_hold_their_states_at_once(converted, monkeypatch):
+    bundle = Bundle.open(converted("llama", static=True, context=128))
+    package, held, counts, read = bundle.whole, set(), [], State.read
+    (state,) = (value for value in package.function().body.inputs if value.type.kind == "state")
+    settings = bundle.metadata.settings
+    runs = [
+        [callers.cached(settings, "static", [5, 6, first], 0, [2]), callers.cached(settings, "static", [9], 3, [0])]
+        for first in range(7)
+    ]
+    expected = torch.cat(list(Simulator(package).logits(runs)))
+
+    def spy(state):
+        held.add(state)
+        counts.append(sum(other._tensor is not None for other in held))
+        return read(state)
+
+    monkeypatch.setattr(State, "read", spy)
+    monkeypatch.setattr(sweep, "WAITING_BYTES", 2 * state.type.bytes)
+    torch.testing.assert_close(torch.cat(list(Simulator(package).logits(runs))), expected, atol=0.02, rtol=0)
+    assert max(counts) == 2
 
 
 def test_each_weight_is_read_once_and_the_head_sees_only_wanted_rows(decoder, monkeypatch):
