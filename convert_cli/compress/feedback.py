@@ -5,6 +5,7 @@ moment `H = L Lᵀ`, an error `E` costs `|E L|²`. Column j of `E L` involves on
 from the last column to the first, each can be aimed at making its own term zero.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,8 @@ _SHRINKAGE, _DAMPING = 0.05, 0.1
 # Columns go in blocks within blocks. oneDNN keeps a megabyte for each shape of product, so it gets only the outer ones.
 _OUTER_COLUMNS, _INNER_COLUMNS = 512, 32
 _MOMENT_COLUMNS, _MOMENT_TOKENS = 512, 1152
+# A wider matrix has its columns dealt into sets, whose second moments together stay within this.
+_MOMENT_ELEMENTS = 1 << 28
 
 
 class Feedback:
@@ -25,21 +28,38 @@ class Feedback:
         """`samples` is `[tokens, columns]`, and not all zero."""
         # The columns that matter most are rounded first, while most others can still make up for them.
         sizes = torch.linalg.vector_norm(samples, dim=0, dtype=torch.float32)
-        self._order = sizes.argsort(stable=True)
-        factor = _second_moment(samples, self._order, sizes.max())
-        diagonal = factor.diagonal()
-        diagonal += _SHRINKAGE * diagonal + _DAMPING * diagonal.mean()
-        torch.linalg.cholesky(factor, out=factor)
-        pivots = factor.diagonal().clone()
-        # Row j holds how much of each later column's error is added to column j.
-        self._shares = factor.div_(pivots).T
+        order, count = sizes.argsort(stable=True), math.ceil(len(sizes) ** 2 / _MOMENT_ELEMENTS)
+        self._sets = [_Columns(samples, order[first::count], sizes.max()) for first in range(count)]
         # What an error in each column costs once the others have made up for it.
-        self.importance = torch.empty_like(pivots).index_copy_(0, self._order, (pivots / pivots.mean()).square())
+        self.importance = torch.empty_like(sizes)
+        for columns in self._sets:
+            self.importance[columns.order] = (columns.pivots / columns.pivots.mean()).square()
 
     def aim(self, rows: Tensor, rounded: Callable[[int, Tensor], Tensor]) -> Tensor:
         """The matrix to round in place of `rows`. `rounded` gives the nearest values for a column, by its number."""
-        order, shares = self._order.tolist(), self._shares
-        errors = rows.T[self._order].contiguous()
+        targets = rows.new_empty(rows.T.shape)
+        for columns in self._sets:
+            targets.index_copy_(0, columns.order, columns.targets(rows, rounded))
+        return targets.T.contiguous()
+
+
+class _Columns:
+    """Columns that make up for each other's errors."""
+
+    def __init__(self, samples: Tensor, order: Tensor, unit: Tensor) -> None:
+        self.order = order
+        factor = _second_moment(samples, order, unit)
+        diagonal = factor.diagonal()
+        diagonal += _SHRINKAGE * diagonal + _DAMPING * diagonal.mean()
+        torch.linalg.cholesky(factor, out=factor)
+        self.pivots = factor.diagonal().clone()
+        # Row j holds how much of each later column's error is added to column j.
+        self._shares = factor.div_(self.pivots).T
+
+    def targets(self, rows: Tensor, rounded: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """What to round in place of each of these columns, as a row."""
+        order, shares = self.order.tolist(), self._shares
+        errors = rows.T[self.order].contiguous()
         targets = errors.clone()
         for outer in _backwards(range(len(order)), _OUTER_COLUMNS):
             with products.relaxed():
@@ -51,7 +71,7 @@ class Feedback:
                     done = slice(column + 1, inner.stop)
                     target = targets[column].addmv_(errors[done].T, shares[column, done])
                     errors[column].sub_(rounded(order[column], target))
-        return errors.index_copy_(0, self._order, targets).T.contiguous()
+        return targets
 
 
 def _backwards(columns: range, size: int) -> list[slice]:

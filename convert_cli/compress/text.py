@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from convert_cli.compress import openings, products
 from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, Compression, calibration_text, too_short
@@ -21,6 +23,8 @@ _LENGTH = 128
 _MOST_TOKENS = 40 * _LENGTH
 # Each step of sampling reads every weight, so many short texts are written side by side.
 _STEPS = 64
+# Fewer go side by side where their caches would take more than this.
+_CACHE_BYTES = 1_500_000_000
 _CANDIDATES = 100
 _EXCERPT_CHARACTERS = 1024
 
@@ -64,18 +68,39 @@ def _sample(source: Source, steps: int, start: list[int], progress: Progress) ->
     """Texts of `steps` tokens without their `start`. A prompt is fed a token at a time, so none needs padding."""
     prompts = list(itertools.islice(itertools.cycle(_prompts(source, start, steps)), -(-_MOST_TOKENS // steps)))
     model, generator = source.load(), torch.Generator().manual_seed(0)
+    count = math.ceil(len(prompts) * _cache_bytes(model, steps) / _CACHE_BYTES) or 1
+    batches, length = [prompts[first::count] for first in range(min(count, len(prompts)))], steps + len(start)
+    written = []
+    for number, batch in enumerate(batches):
+        texts, cache = [prompt[:1] for prompt in batch], None
+        for step in range(1, length):
+            progress("Writing calibration text", number * length + step, len(batches) * length)
+            logits, cache = _step(model, [text[-1] for text in texts], cache)
+            for text, prompt, token in zip(texts, batch, _draw(logits, source.stop_ids, generator), strict=True):
+                text.append(prompt[step] if step < len(prompt) else token)
+        written += [text[len(start) :] for text in texts]
+    return written
+
+
+def _step(model: Any, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
     accepted = inspect.signature(model.forward).parameters
-    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
-    texts, cache, stops = [prompt[:1] for prompt in prompts], None, source.stop_ids
-    for step in range(1, steps + len(start)):
-        progress("Writing calibration text", step, steps + len(start))
-        with _QuickProducts():
-            result = model(input_ids=torch.tensor([text[-1:] for text in texts]), use_cache=True, **{cache_name: cache})
-        cache = result[cache_name]
-        drawn = _draw(deferred.whole(result.logits)[:, -1], stops, generator)
-        for text, prompt, token in zip(texts, prompts, drawn, strict=True):
-            text.append(prompt[step] if step < len(prompt) else token)
-    return [text[len(start) :] for text in texts]
+    name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    with _QuickProducts():
+        result = model(input_ids=torch.tensor(ids)[:, None], use_cache=True, **{name: cache})
+    return deferred.whole(result.logits)[:, -1], result[name]
+
+
+def _cache_bytes(model: Any, steps: int) -> int:
+    """Of one text. Keys and values grow with each token, and recurrent states do not."""
+    cache = _step(model, [0], None)[1]
+    first = _bytes(cache)
+    return first + (_bytes(_step(model, [0], cache)[1]) - first) * (steps - 1)
+
+
+def _bytes(cache: Any) -> int:
+    parts = [cache, *getattr(cache, "layers", ())]
+    leaves = tree_leaves([getattr(part, "__dict__", part) for part in parts])
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def _draw(logits: Tensor, stops: Sequence[int], generator: torch.Generator) -> list[int]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -148,6 +149,26 @@ def test_the_default_text_is_the_models_own(kind, tiny):
     assert ids.shape == (40, LENGTH)
     # It is drawn from the likeliest 100 tokens of 320.
     assert (logits > logits.gather(-1, ids[:, 5:, None])).sum(-1).max() < 110
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba2"])
+@torch.no_grad()
+def test_large_caches_write_fewer_texts_side_by_side(kind, tiny, monkeypatch):
+    source, sizes, step = opened(tiny(kind, **TWO_LAYERS))[0], [], text._step
+
+    def spy(*arguments):
+        logits, cache = step(*arguments)
+        sizes.append(len(pickle.dumps(cache)))
+        return logits, cache
+
+    monkeypatch.setattr(text, "_step", spy)
+    monkeypatch.setattr(text, "_STEPS", 8)
+    text.tokens(source, Compression("int4"), silent)
+    most = max(sizes) // 2
+    sizes.clear()
+    monkeypatch.setattr(text, "_CACHE_BYTES", most * 0.9)
+    assert text.tokens(source, Compression("int4"), silent).shape == (40, LENGTH)
+    assert most / 2 < max(sizes) < most
 
 
 def test_the_openings_share_no_phrase_with_the_gate():
