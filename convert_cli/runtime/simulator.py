@@ -14,6 +14,7 @@ from convert_cli.package.op_specs import violations
 from convert_cli.package.program import Function, Value
 from convert_cli.package.reader import Package
 from convert_cli.package.value_types import ELEMENTS
+from convert_cli.runtime import experts
 from convert_cli.runtime.constants import Constants
 from convert_cli.runtime.interface import Feed, NonFinite, Run, Watcher
 from convert_cli.runtime.rounding import rounding, to_tensor
@@ -106,10 +107,11 @@ class Simulator:
             self._steps[function] = binder.block(function.body)
         elif function not in self._kept:
             self._kept.add(function)
-            for op in function.body.ops:
-                if op.type == "linear":
-                    (weight,) = op.inputs["weight"]
-                    self._constants.keep(weight, KEPT_DECODED_BYTES if weight.producer else KEPT_BYTES)
+            ops = [step.op for step in self._steps[function]]
+            # Every token reads a `linear`'s weight, and only some read a given expert, so the experts come last.
+            weights = [op.inputs["weight"][0] for op in ops if op.type == "linear"]
+            for weight in (*weights, *(op.inputs["y"][0] for op in ops if experts.is_fused(op))):
+                self._constants.keep(weight, KEPT_DECODED_BYTES if weight.producer else KEPT_BYTES)
         run(self._steps[function], frame)
         # Copies, since a result can be a view of a state or of a constant.
         return {

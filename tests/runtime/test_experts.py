@@ -6,6 +6,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from convert_cli.errors import ConversionError
+from convert_cli.package.blob_reader import Blob
 from convert_cli.package.reader import Package
 from convert_cli.runtime.simulator import Simulator
 from convert_cli.runtime.weights import Weight
@@ -45,3 +46,10 @@ def test_other_gathers_and_products_keep_their_meaning(tmp_path, options):
 def test_an_expert_that_does_not_exist_is_an_error(tmp_path):
     with pytest.raises(ConversionError, match="index 5 is out of range"):
         session(tmp_path, 1, 1).predict({"x": random(1, 64, 64), "chosen": np.int32([5])})
+
+
+def test_later_predictions_find_the_matrices_in_memory(tmp_path, monkeypatch):
+    running, feed = session(tmp_path, 1, 1), {"x": random(1, 64, 64), "chosen": np.int32([2])}
+    expected = [running.predict(feed) for _ in range(2)]
+    monkeypatch.delattr(Blob, "elements")
+    np.testing.assert_equal(running.predict(feed), expected[0])
