@@ -8,7 +8,7 @@ import convert_cli
 from convert_cli.device.experts import expert_costs
 from convert_cli.package.reader import Package
 from convert_cli.parity import routing
-from convert_cli.runtime import callers, weights
+from convert_cli.runtime import callers, experts, weights
 from convert_cli.runtime.simulator import Simulator
 from tests import tiny as checkpoints
 
@@ -45,6 +45,8 @@ def test_the_stated_cost_is_what_a_call_gathers(package, monkeypatch):
         return result
 
     step, prompt = expert_costs(package)
+    # The program's own gathers are counted, which the simulator would otherwise spare itself.
+    monkeypatch.setattr(experts, "fused", lambda ops, kept: ops)
     for kind in (weights.Weight, weights.Resident):
         monkeypatch.setattr(kind, "take", counting)
     for cost in (step, prompt):
