@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [--shapes FOLDER] [GROUP ...]
 
-All groups take about an hour on two cores, 45 GB of disk, and 17 GB of memory for the stock recipe at 1B.
+All groups take about an hour on two cores, 60 GB of disk, and 17 GB of memory for the stock recipe at 1B.
 """
 
 import os
