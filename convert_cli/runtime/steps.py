@@ -136,10 +136,8 @@ class Binder:
                 return self._while_loop(op)
             case "matmul" if experts.is_fused(op):
                 (x,), (y,), (indices,) = (op.inputs[name] for name in ("x", "y", "indices"))
-                matrices, transpose = (
-                    self._getter(Form.WEIGHT, (y,)),
-                    self._constants.python(op.inputs["transpose_y"][0]),
-                )
+                matrices = self._getter(Form.WEIGHT, (y,))
+                transpose = self._constants.python(op.inputs["transpose_y"][0])
                 return lambda frame: experts.product(frame[x], matrices(frame), frame[indices], transpose, self._opset)
         return self._call(op, KERNELS[op.type].function)
 
