@@ -33,3 +33,7 @@ class Interface:
     output: str
     # None for a package without states.
     cache: CacheLayout | None = None
+
+    @property
+    def default_function(self) -> str:
+        return next(iter(self.functions))

@@ -31,7 +31,8 @@ _FLAT = "Each key takes one value, and [tensor_formats] maps patterns in quotes 
 SOURCE_KEYS = ("subfolder", "base", "tokenizer")
 _TEXT_KEYS = ("model", "description", "revision", *SOURCE_KEYS, "prompts", "calibration")
 _TUNING = ("calibration", "bits", "tensor_formats")
-_KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *names(Settings), *_TUNING, *names(GateOptions)]))
+_SETTINGS = [name for name in names(Settings) if name != "purpose"]
+_KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *_SETTINGS, *_TUNING, *names(GateOptions)]))
 
 
 @dataclass(frozen=True)
@@ -144,8 +145,7 @@ def resolve(model: str | Path, options: dict[str, Any]) -> Request:
     tuning = {name: entries[name] for name in _TUNING if name in entries}
     settings, gate = pick(Settings, entries), pick(GateOptions, entries)
     if settings.tokens > MOST_TOKENS:
-        flag = "--context" if settings.context else "--length"
-        raise InputError(f"{flag} {settings.tokens} is past the limit of {MOST_TOKENS:,} tokens.", "Give fewer.")
+        raise InputError(f"{settings.size_flag} is past the limit of {MOST_TOKENS:,} tokens.", "Give fewer.")
     return Request(_existing(entries["model"]), entries.get("revision"), settings, gate, tuning, budget_format, source)
 
 

@@ -21,6 +21,9 @@ WEIGHT_FORMATS = tuple(DEFAULT_BITS)
 RUNTIMES = ("auto", "simulator", "coreml")
 COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
 
+# The purpose of a causal language model. Each other purpose is named by its task.
+GENERATION = "generation"
+
 # As --base, it takes the model in a folder as it is, and ignores an adapter beside it.
 NO_BASE = "none"
 
@@ -80,6 +83,8 @@ class Settings:
     static: bool = False
     # In bytes. It makes the output a folder of packages.
     max_size: int | None = None
+    # What the model is for. It is read from the model's files, and is not an option.
+    purpose: str = GENERATION
 
     def __post_init__(self) -> None:
         _choose(self, "target", TARGETS)
@@ -120,6 +125,10 @@ class Settings:
     def tokens(self) -> int:
         """The most that the package holds."""
         return self.context or self.length or 0
+
+    @property
+    def size_flag(self) -> str:
+        return f"--context {self.context}" if self.context else f"--length {self.length}"
 
     @property
     def variant(self) -> str:

@@ -41,7 +41,7 @@ class Generator:
         self._rows, self._max_new_tokens = tokenizers.embedding_rows(folder), max_new_tokens
         self._sampler = sampling.Sampler(config, metadata.stop_ids, temperature, seed)
         can_rewind = manifest.can_rewind(bundle.packages[0])
-        self._decoder = Decoder(open_bundle(bundle, options), tasks.of(metadata.settings), can_rewind)
+        self._decoder = Decoder(open_bundle(bundle, options), tasks.of_text(metadata.settings), can_rewind)
 
     def reply(self, prompt: str | History, on_text: Callable[[str], object]) -> Reply:
         """Passes the text to `on_text` piece by piece."""

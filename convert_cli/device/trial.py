@@ -39,8 +39,8 @@ def _measure(bundle: Bundle, units: str, folder: Path) -> Iterator[dict[str, Any
     runtime = open_bundle(bundle, GateOptions(runtime="coreml", compute_units=units))
     yield {"load_seconds": time.perf_counter() - began, "stage": "predicting"}
     # Core ML prepares each new shape and function on its first use, so the first pass is not timed.
-    np.save(folder / LOGITS, np.stack(list(steps(Decoder(runtime, tasks.of(settings), can_rewind), ids, prompt))))
-    decoder, times = Decoder(runtime, tasks.of(settings), can_rewind), [time.perf_counter()]
+    np.save(folder / LOGITS, np.stack(list(steps(Decoder(runtime, tasks.of_text(settings), can_rewind), ids, prompt))))
+    decoder, times = Decoder(runtime, tasks.of_text(settings), can_rewind), [time.perf_counter()]
     times += (time.perf_counter() for _ in steps(decoder, ids, prompt))
     yield {
         "prompt_tokens_per_second": prompt / (times[1] - times[0]),

@@ -76,7 +76,7 @@ def plan(
     tables.split(graph, min(tables.MOST_ELEMENTS, most_weights or tables.MOST_ELEMENTS))
     cut = sections.cut(graph, most_weights)
     inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
-    declared = interface.functions[function or next(iter(interface.functions))]
+    declared = interface.functions[function or interface.default_function]
     return Plan(interface, inputs, declared, graph.output_node().all_input_nodes[0], cut, stream_scale)
 
 

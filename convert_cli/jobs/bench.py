@@ -67,7 +67,7 @@ def bench(path: Path, units: Sequence[str], timeout: float, trust_remote_code: b
     ids = tokenizer.encode("\n\n".join(PASSAGES))[: min(settings.tokens, _PROMPT_TOKENS + _NEW_TOKENS)]
     prompt = len(ids) - min(_NEW_TOKENS, len(ids) // 2)
     progress("Running the simulator")
-    decoder = Decoder(Simulator(bundle.whole), tasks.of(settings), manifest.can_rewind(bundle.packages[0]))
+    decoder = Decoder(Simulator(bundle.whole), tasks.of_text(settings), manifest.can_rewind(bundle.packages[0]))
     expected = np.stack(list(trial.steps(decoder, ids, prompt)))
     # The simulator keeps weights in memory, which the trials need.
     del decoder

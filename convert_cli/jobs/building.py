@@ -31,7 +31,6 @@ from convert_cli.presets import Request
 from convert_cli.progress import Progress
 from convert_cli.runtime import selection
 from convert_cli.settings import Settings
-from convert_cli.source import configuration
 
 if TYPE_CHECKING:
     from convert_cli.compress.pipeline import Compressed
@@ -71,10 +70,10 @@ class Build:
         if prompts is not None:
             selection.choose_runtime(request.gate.runtime, request.settings.ios)
         self.source = opening.open_source(request, trust_remote_code, progress)
-        self.settings = tasks.of(request.settings).fitted(configuration.position_limit(self.source.config))
-        task = tasks.of(self.settings)
+        task = tasks.for_model(self.source, request.settings)
+        self.settings, self.notes = task.settings, (*self.source.notes, *task.notes(request.settings))
         self._checker = None if prompts is None else Checker(self.source, task, prompts, request.gate, progress)
-        disk.check_room(folder, _least_bytes(self.source.load(), self.settings))
+        disk.check_room(folder, _least_bytes(task.load(self.source), self.settings))
         self._planner = Planner(self.source, self.settings, request.tuning.get("calibration"), progress)
         # The export comes first, because it is quick and may refuse the model.
         graphs = [self._planner.graph(self.settings, function) for function in task.interface.functions]

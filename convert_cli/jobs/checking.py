@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import drafting, gate, quantised_reference, reference, suite
+from convert_cli.parity.gate import BudgetFor
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.progress import Progress
@@ -19,15 +20,14 @@ class Checker:
         self, source: Source, task: Task, prompts: Sequence[Prompt], options: GateOptions, progress: Progress
     ) -> None:
         """The probes are built at once, so that a bad prompt is refused before the conversion."""
-        self._source, self._task, self._options, self._progress = source, task, options, progress
-        self._probes = suite.build(source, task, prompts)
+        self._source, self._gate = source, task.gate(options, progress)
+        self._probes = self._gate.probes(source, prompts)
 
     @cached_property
-    def reference(self) -> reference.Reference:
-        probes = drafting.with_replies(self._source, self._probes, self._task, self._progress)
-        return reference.run(self._source, probes, self._progress)
+    def reference(self) -> Any:
+        return self._gate.reference(self._source, self._probes)
 
-    def check(self, bundle: Bundle, budget_for: gate.BudgetFor | None) -> Report:
-        results = quantised_reference.added(self.reference, self._source, bundle, self._progress, bundle.path.parent)
-        report = gate.check(bundle, results, self._options, self._progress, budget_for, origin="fresh")
-        return dataclasses.replace(report, notes=self._source.notes)
+    def check(self, bundle: Bundle, budget_for: BudgetFor | None) -> Report:
+        results = self._gate.with_weights_of(bundle, self.reference, self._source, bundle.path.parent)
+        report = self._gate.check(bundle, results, "fresh", budget_for)
+        return dataclasses.replace(report, notes=(*report.notes, *self._source.notes))

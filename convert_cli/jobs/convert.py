@@ -69,15 +69,11 @@ def convert(
                 kind = InputError if isinstance(error, InputError) else ConversionError
                 raise kind(error.cause, f"{error.next_step} {kept}".strip()) from error
             provenance.write_card(built.bundle, report, build.source.notes)
-            notes = [*build.source.notes, *built.notes, *built.fit]
+            notes = [*build.notes, *built.notes, *built.fit]
         progress("Saving")
         path = staging.publish(passed=report is None or report.verdict == "pass")
         notes += staging.notes
     if report:
         report = dataclasses.replace(report, variants=(dataclasses.replace(report.variants[0], package=path.name),))
         outputs.write_reports(report, report_paths)
-    if build.settings.length and not request.settings.length:
-        notes.append(
-            f"{build.settings.target} has no states, which need ios18 or macos15: this package is fixed-length."
-        )
     return Conversion(path, built.bundle.bytes, build.settings, report, tuple(notes))

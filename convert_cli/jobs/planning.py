@@ -32,10 +32,10 @@ class Planner:
     def graph(self, settings: Settings, function: str | None = None) -> Graph:
         """As exported. Without `function`, it is that of the package's default function."""
         task = tasks.of(settings)
-        function = function or next(iter(task.interface.functions))
+        function = function or task.interface.default_function
         if (form := (function, task.flags)) not in self._graphs:
             self._progress("Exporting with torch.export")
-            step = task.step(self._source.load(**exporting.IMPLEMENTATIONS), function)
+            step = task.step(task.load(self._source, **exporting.IMPLEMENTATIONS), function)
             graph = exporting.export(step, task.interface.functions[function])
             lowering.check_supported(graph)
             self._graphs[form] = graph

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,8 @@ from convert_cli.errors import InputError
 from convert_cli.jobs import opening, outputs
 from convert_cli.package import filenames
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import (
-    advice,
-    drafting,
-    fingerprint,
-    foreign,
-    gate,
-    prompts,
-    quantised_reference,
-    saved,
-    spelling,
-    suite,
-    tokenizer_check,
-)
-from convert_cli.parity import reference as live
+from convert_cli.parity import advice, fingerprint, foreign, prompts, tokenizer_check
+from convert_cli.parity.gate import Gate
 from convert_cli.parity.record import Failure, Report
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.progress import Progress
@@ -46,52 +35,48 @@ class Verification:
     trust_remote_code: bool
     progress: Progress
 
+    @cached_property
+    def _gate(self) -> Gate[Any, Any]:
+        return tasks.of(self.bundle.metadata.settings).gate(self.options, self.progress)
+
     def against_model(self, source: Source, save_to: Path | None) -> Report:
-        settings = self.bundle.metadata.settings
-        probes = suite.build(source, task := tasks.of(settings), self.prompts)
+        probes = self._gate.probes(source, self.prompts)
         inputs = Inputs(
             weights=fingerprint.of_weights(source),
             tokenizer=tokenizer_check.digests(source.tokenizer),
             prompts=prompts.digest(self.prompts),
         )
         self._match(source.fingerprint, inputs.weights, str(source.location))
-        probes = drafting.with_replies(source, probes, task, self.progress)
-        results = quantised_reference.added(live.run(source, probes, self.progress), source, self.bundle, self.progress)
+        results = self._gate.with_weights_of(self.bundle, self._gate.reference(source, probes), source, None)
         if save_to:
             if self.options.prompts:
                 inputs.prompts_file = opening.path_from(save_to.parent, Location(expanded(self.options.prompts)))
-            outputs.write(save_to, saved.serialise(results, settings, inputs))
-        return dataclasses.replace(self._checked(results, self._tokenizer(inputs.tokenizer)[1]), notes=source.notes)
+            outputs.write(save_to, self._gate.serialise(results, inputs))
+        return self._checked(results, self._tokenizer(inputs.tokenizer)[1], source.notes)
 
     def against_saved(self, path: Path) -> Report:
-        metadata = self.bundle.metadata
-        results, inputs = saved.load(path, metadata.settings)
-        self._match(results.fingerprint, inputs.weights, str(path))
+        saved, coarse, inputs = self._gate.load(path)
+        self._match(coarse, inputs.weights, str(path))
         self._match_prompts(path, inputs)
-        if not metadata.weight_errors:
-            results = dataclasses.replace(results, quantised=None)
-        elif not results.quantised or results.quantised.fingerprint != quantised_reference.digest(self.bundle):
+        tokenizer, faults = self._tokenizer(inputs.tokenizer)
+        if (results := self._gate.saved_for(self.bundle, saved, None if faults else tokenizer)) is None:
             raise InputError(
                 f"{path} was not saved for the compressed weights that {self.bundle.path} holds.",
                 "Verify this package once with the model and --save-reference.",
             )
-        tokenizer, faults = self._tokenizer(inputs.tokenizer)
-        if not faults:
-            results = dataclasses.replace(results, continuation=spelling.continuation(tokenizer))
-        notes = (_UNKNOWN_PROMPTS,) if self.prompts and not inputs.prompts else ()
-        return dataclasses.replace(self._checked(results, faults), notes=notes)
+        return self._checked(results, faults, (_UNKNOWN_PROMPTS,) if self.prompts and not inputs.prompts else ())
 
     def as_foreign(self, source: Source) -> Report:
         bundle = foreign.recognise(self.bundle, source)
         settings = bundle.metadata.settings
         selection.choose_runtime(self.options.runtime, settings.ios)
-        task = tasks.of(settings)
+        task = tasks.of_text(settings)
         task.callers = ("apple",)
-        probes = suite.build(source, task, self.prompts)
+        gate = task.gate(self.options, self.progress)
+        probes = gate.probes(source, self.prompts)
         if "mask" not in bundle.interface.inputs:
             probes = tuple(probe for probe in probes if probe.mask and probe.mask[0])
-        results = live.run(source, drafting.with_replies(source, probes, task, self.progress), self.progress)
-        report = gate.check(bundle, results, self.options, self.progress, origin="foreign")
+        report = gate.check(bundle, gate.reference(source, probes), "foreign")
         return dataclasses.replace(report, notes=(*bundle.skipped_checks(), *source.notes))
 
     def _match(self, coarse: str, fine: str | None, name: str) -> None:
@@ -114,8 +99,9 @@ class Verification:
         folder = filenames.tokenizer_of(self.bundle.path.resolve())
         return tokenizer_check.check(folder, [self.bundle.metadata.tokenizer, of_model], self.trust_remote_code)
 
-    def _checked(self, results: live.Reference, tokenizer_faults: Sequence[str]) -> Report:
-        report = gate.check(self.bundle, results, self.options, self.progress)
+    def _checked(self, results: Any, tokenizer_faults: Sequence[str], notes: Sequence[str]) -> Report:
+        report = self._gate.check(self.bundle, results, "stored")
+        report = dataclasses.replace(report, notes=(*report.notes, *notes))
         if not tokenizer_faults:
             return report
         (variant,) = report.variants

@@ -30,6 +30,7 @@ class StoredSettings(_Stored):
     last_logits: bool = False
     static: bool = False
     max_size: int | None = None
+    purpose: str = "generation"
 
 
 class StoredRepair(_Stored):

@@ -2,32 +2,29 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal
 
 from convert_cli import tasks
 from convert_cli.parity.diagnosis import Diagnosis
+from convert_cli.parity.gate import History
 from convert_cli.settings import Settings
 from convert_cli.tasks.cached import LONG_DECODE
-
-# A fresh package was converted by the command that is checking it, and a foreign one by another tool.
-Origin = Literal["fresh", "stored", "foreign"]
 
 _USE_OURS = "Run `convert MODEL` to see whether a package of coreml-convert's passes."
 ON_TOKENIZER = "Put back the tokenizer that was written with the package, under the same name, or convert again."
 
 
 def on_fault(
-    found: Diagnosis, failed: Collection[str], settings: Settings, runtime: str, origin: Origin
+    found: Diagnosis, failed: Collection[str], settings: Settings, runtime: str, history: History
 ) -> Iterator[str]:
     """`failed` names the probes."""
     has_states = tasks.of(settings).has_states
     fixed = "--length N" + " --no-static" * settings.static
     if runtime == "coreml":
         yield "Verify with `--runtime simulator`. It names the layer, or shows that the file itself is right."
-    if origin == "foreign":
+    if history == "foreign":
         yield _USE_OURS
         return
-    if origin == "stored":
+    if history == "stored":
         yield "If the package or the model changed after the conversion, or an older version made it, convert it again."
     if found.overflows:
         yield (
@@ -53,12 +50,12 @@ def on_fault(
         yield f"If it fails at full precision and passes with `{fixed}`, the fault is in how it uses its cache."
 
 
-def on_loss(budget: float | None, flags: Sequence[str], origin: Origin) -> Iterator[str]:
+def on_loss(budget: float | None, flags: Sequence[str], history: History) -> Iterator[str]:
     """`budget` is the bits per weight that should meet the limit, if known. `flags` set the limits that were broken."""
     more_bits = "raise `--bits`, or widen any `--tensor-format`"
     if budget:
         more_bits = f"`--bits {math.ceil(budget * 10) / 10:g}` should meet the limit"
-    if origin == "foreign":
+    if history == "foreign":
         yield _USE_OURS
     else:
         yield f"The conversion is right, and the compression loses too much: {more_bits}."

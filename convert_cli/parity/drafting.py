@@ -17,7 +17,7 @@ from convert_cli.progress import Progress
 from convert_cli.source import configuration, deferred
 from convert_cli.source.model import Source
 from convert_cli.tasks.probes import Probe
-from convert_cli.tasks.task import Task
+from convert_cli.tasks.text import TextTask
 
 # Each token reads every weight. These are the tokens of a built-in reply, for up to so many parameters.
 _BUILT_IN_TOKENS = {2e8: 12, 2e9: 6, 5e9: 4, float("inf"): 2}
@@ -29,7 +29,7 @@ _REFED_TOKENS = 8192
 
 
 @torch.no_grad()
-def with_replies(source: Source, probes: Sequence[Probe], task: Task, progress: Progress) -> tuple[Probe, ...]:
+def with_replies(source: Source, probes: Sequence[Probe], task: TextTask, progress: Progress) -> tuple[Probe, ...]:
     prompts = {probe: list(probe.ids[: probe.positions[-1] + 1]) for probe in probes if probe.prompt is not None}
     if not prompts:
         return tuple(probes)
@@ -53,7 +53,7 @@ def with_replies(source: Source, probes: Sequence[Probe], task: Task, progress: 
     return tuple(task.with_reply(probe, replies[probe]) if probe in replies else probe for probe in probes)
 
 
-def _length(probe: Probe, task: Task, wanted: int) -> int:
+def _length(probe: Probe, task: TextTask, wanted: int) -> int:
     if task.settings.last_logits and not task.has_states:
         wanted = max(1, min(wanted, _REFED_TOKENS * wanted // (REPLY_TOKENS * task.size)))
     return min(wanted, task.size - probe.positions[-1])

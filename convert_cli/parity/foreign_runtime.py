@@ -8,7 +8,7 @@ import torch
 
 from convert_cli.calls import Feed, NonFinite, Run, Runtime, Session, Watcher
 from convert_cli.parity.foreign import ForeignInterface
-from convert_cli.tasks.task import LOGITS
+from convert_cli.tasks.text import LOGITS
 
 
 class ForeignRuntime:

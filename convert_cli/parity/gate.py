@@ -1,140 +1,53 @@
-"""The gate: observes a package on the probes, compares it with the reference, and diagnoses what fails."""
+"""The steps of a gate. A task supplies one, and `convert`, `compare` and `verify` call it without knowing which."""
 
-import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
 
-import torch
-
-from convert_cli.calls import Runtime
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import advice, comparison, diagnosis, foreign, replies, results
-from convert_cli.parity import limits as defaults
-from convert_cli.parity.diagnosis import Diagnosis
-from convert_cli.parity.foreign_runtime import ForeignRuntime
-from convert_cli.parity.observation import Against, Observation, observe
-from convert_cli.parity.record import Failure, Limits, Report, Variant
-from convert_cli.parity.reference import Reference
-from convert_cli.progress import Progress
-from convert_cli.runtime.driver import open_bundle
-from convert_cli.settings import GateOptions, Settings
-from convert_cli.version import __version__
+from convert_cli.parity.prompts import Prompt
+from convert_cli.parity.record import Report
+from convert_cli.parity.saved_schema import Inputs
+from convert_cli.source.model import Source
 
-# From the KL that was measured and its limit, the bits per weight that would meet it.
+# A fresh package was converted by the command that is checking it, and a foreign one by another tool.
+History = Literal["fresh", "stored", "foreign"]
+# From the loss that was measured and its limit, the bits per weight that would meet it.
 BudgetFor = Callable[[float, float], float | None]
 
-
-@dataclass(frozen=True)
-class _Findings:
-    on_prompts: Sequence[Failure] = ()
-    on_replies: Sequence[Failure] = ()
-    cause: Diagnosis = dataclasses.field(default_factory=Diagnosis)
-    advice: Sequence[str] = ()
-
-    @property
-    def failures(self) -> tuple[Failure, ...]:
-        return *self.on_prompts, *self.on_replies
+Probes = TypeVar("Probes")
+Results = TypeVar("Results")
 
 
-@torch.no_grad()
-def check(
-    bundle: Bundle,
-    reference: Reference,
-    options: GateOptions,
-    progress: Progress,
-    budget_for: BudgetFor | None = None,
-    origin: advice.Origin = "stored",
-) -> Report:
-    settings = bundle.metadata.settings
-    is_compressed = reference.quantised is not None or (origin == "foreign" and settings.weights is not None)
-    # The user's limits are those on a compressed package's loss, and otherwise those on rounding.
-    limits = defaults.chosen(settings, options, is_compressed)
-    runtime = open_bundle(bundle, options)
-    if isinstance(bundle, foreign.ForeignBundle):
-        runtime, limits = ForeignRuntime(runtime, bundle.interface), bundle.interface.applicable(limits)
-    stage = f"Checking {settings.variant} on {'Core ML' if runtime.name == 'coreml' else 'the simulator'}"
-    progress(stage)
-    seen = observe(bundle, runtime, reference, options.top_k, limits.tie_margin, lambda done: progress(stage, done, 1))
+class Gate(ABC, Generic[Probes, Results]):
+    @abstractmethod
+    def probes(self, source: Source, prompts: Sequence[Prompt]) -> Probes:
+        """The inputs that both sides get. This is quick, so that a bad prompt is refused before a conversion."""
 
-    found = _Findings()
-    # Only a package of ours says which of its weights stand for which of the model's.
-    if reference.quantised or not is_compressed:
-        rounding = defaults.of_rounding(settings) if is_compressed else limits
-        found = _faults(seen, runtime, settings, rounding, options.max_abs_diff is None, origin, progress)
-    if is_compressed and not found.failures:
-        found = _losses(seen.original, limits, budget_for, origin)
+    @abstractmethod
+    def reference(self, source: Source, probes: Probes) -> Results:
+        """What PyTorch gives. All the packages of one model share it."""
 
-    variant = Variant(
-        name=settings.variant,
-        verdict="fail" if found.failures else "pass",
-        package=bundle.path.name,
-        bytes=bundle.bytes,
-        top_k=options.top_k,
-        first_diverging_layer=found.cause.layer,
-        first_bad_op=found.cause.bad_op,
-        limits=limits,
-        probes=tuple(results.of_probes(seen.original, _names(found.failures))),
-        layers=seen.layers.results(seen.original.reference),
-        failures=found.failures,
-        advice=tuple(found.advice),
-        replies=replies.collect(seen.original, _names(found.on_replies), bundle, runtime, progress),
-        is_compressed=is_compressed,
-        **results.totals(seen.original),
-    )
-    return Report(
-        verdict=variant.verdict,
-        runtime=runtime.name,
-        compute_units=options.compute_units if runtime.name == "coreml" else None,
-        model=bundle.metadata.model,
-        revision=bundle.metadata.revision,
-        saved_reference=reference.is_saved,
-        version=__version__,
-        variants=(variant,),
-    )
+    @abstractmethod
+    def with_weights_of(self, bundle: Bundle, results: Results, source: Source, scratch: Path | None) -> Results:
+        """For a compressed package, adds what PyTorch gives with that package's weights."""
 
+    @abstractmethod
+    def check(self, bundle: Bundle, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
+        """Runs the package, and holds it to the limits."""
 
-def _faults(
-    seen: Observation,
-    runtime: Runtime,
-    settings: Settings,
-    limits: Limits,
-    allows_own_error: bool,
-    origin: advice.Origin,
-    progress: Progress,
-) -> _Findings:
-    """What rounding does not explain, against the model with the package's own weights."""
-    against, noise = seen.same_weights, defaults.layer_noise(settings)
-    probes, layer_errors = against.reference.probes, seen.layers.errors(against.reference)
-    lead_in = "against PyTorch with the same compressed weights, " * (against is not seen.original)
-    departures = diagnosis.departures(layer_errors, probes, noise)
-    found = _Findings(
-        comparison.compare(against, comparison.on_rounding(against, limits, departures, allows_own_error), lead_in),
-        comparison.compare(against, comparison.on_replies(probes, limits), lead_in),
-    )
-    if not (failed := _names(found.failures)):
-        return found
-    progress("Looking for the cause")
-    cause = diagnosis.diagnose(runtime, seen.runs, probes, failed, against.metrics, layer_errors, noise)
-    steps = *seen.routers.advice(against.reference), *advice.on_fault(cause, failed, settings, runtime.name, origin)
-    return dataclasses.replace(found, cause=cause, advice=steps)
+    @abstractmethod
+    def serialise(self, results: Results, inputs: Inputs) -> bytes:
+        """The results as a file, to verify against without the model."""
 
+    @abstractmethod
+    def load(self, path: Path) -> tuple[Results, str, Inputs]:
+        """Saved results, the model's fingerprint and what else they depend on."""
 
-def _losses(against: Against, limits: Limits, budget_for: BudgetFor | None, origin: advice.Origin) -> _Findings:
-    """What compression costs, against the original model."""
-    probes, lead_in = against.reference.probes, "from compression, " * (origin != "foreign")
-    requirements = list(comparison.on_loss(probes, limits))
-    found = _Findings(
-        comparison.compare(against, requirements, lead_in),
-        comparison.compare(against, comparison.on_replies(probes, limits), lead_in),
-    )
-    if not found.failures:
-        return found
-    worst = max(float(against.metrics[one.rows].kl.mean()) for one in requirements)
-    # A budget that meets the limit on KL says nothing about replies.
-    budget = budget_for(worst, limits.max_kl) if budget_for and worst > limits.max_kl and not found.on_replies else None
-    flags = ["--max-kl"] * (worst > limits.max_kl) + ["--max-reply-gap"] * bool(found.on_replies)
-    return dataclasses.replace(found, advice=list(advice.on_loss(budget, flags, origin)))
+    @abstractmethod
+    def saved_for(self, bundle: Bundle, results: Results, tokenizer: Any) -> Results | None:
+        """The saved results that apply to this package, or None if they are for other compressed weights.
 
-
-def _names(failures: Sequence[Failure]) -> set[str]:
-    return {failure.probe for failure in failures}
+        `tokenizer` is the one beside the package, or None if that is at fault.
+        """

@@ -49,7 +49,7 @@ def observe(
     advance: Callable[[float], None],
 ) -> Observation:
     metadata, probes = bundle.metadata, reference.probes
-    runs = list(map(tasks.of(metadata.settings).calls, probes))
+    runs = list(map(tasks.of_text(metadata.settings).calls, probes))
     layers, routers = LayerWatch(metadata, probes), RouterWatch(bundle.whole, probes, runs)
     pieces = runtime.output_rows(runs, layers.watchers() | routers.watchers(), advance)
     # The watchers have all been called by the first piece.

@@ -47,7 +47,7 @@ class _Writer:
         """The package's reply, continued until it ends or has `length` tokens, as far as the budget allows."""
         settings = self._metadata.settings
         length = min(length, len(reply) + self._budget, settings.tokens - len(prompt) + 1)
-        decoder = Decoder(self._runtime, tasks.of(settings), can_rewind=False, caller=probe.caller or "swift")
+        decoder = Decoder(self._runtime, tasks.of_text(settings), can_rewind=False, caller=probe.caller or "swift")
         while len(reply) < length and not self.has_ended(reply):
             self._progress("Writing the package's replies")
             reply = [*reply, int(decoder.logits_after(prompt + reply).argmax())]

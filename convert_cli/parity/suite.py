@@ -11,13 +11,13 @@ from convert_cli.source import configuration
 from convert_cli.source.model import Source
 from convert_cli.source.tokenizer import encode
 from convert_cli.tasks.probes import Probe, ProbeText
-from convert_cli.tasks.task import Task
+from convert_cli.tasks.text import TextTask
 
 MOST_PROMPT_TOKENS = 200_000
 _SPREAD = 32
 
 
-def build(source: Source, task: Task, prompts: Sequence[Prompt] = ()) -> tuple[Probe, ...]:
+def build(source: Source, task: TextTask, prompts: Sequence[Prompt] = ()) -> tuple[Probe, ...]:
     suite = _Suite(source, task)
     probes = [*suite.built_in(), *suite.of_prompts(prompts)]
     if max(max(probe.ids) for probe in probes) >= probe_tokens.vocabulary_size(source):
@@ -26,7 +26,7 @@ def build(source: Source, task: Task, prompts: Sequence[Prompt] = ()) -> tuple[P
 
 
 class _Suite:
-    def __init__(self, source: Source, task: Task) -> None:
+    def __init__(self, source: Source, task: TextTask) -> None:
         self._source, self._task, self._size = source, task, task.size
         pad = source.tokenizer.pad_token_id or 0
         self._pad = pad if pad < probe_tokens.vocabulary_size(source) else 0

@@ -109,6 +109,10 @@ class Source:
         return (*notes, *tokenizers.unknown_token_notes(self.tokenizer, rows))
 
     @property
+    def position_limit(self) -> int | None:
+        return configuration.position_limit(self.config)
+
+    @property
     def _generation_configs(self) -> list[Path]:
         files = (location.folder / "generation_config.json" for location in (self.location, self.base))
         return [file for file in files if file.is_file()]

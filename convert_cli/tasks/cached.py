@@ -4,10 +4,10 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
-from convert_cli.calls import Call, Feed
+from convert_cli.calls import Call
 from convert_cli.settings import DEFAULT_CONTEXT
 from convert_cli.tasks.probes import COMPARED, Caller, Probe, ProbeText
-from convert_cli.tasks.task import Task
+from convert_cli.tasks.text import TextTask
 
 LONG_DECODE = "long decode"
 # Long texts go in by this many tokens, which bounds the memory of attention and of the logits.
@@ -19,7 +19,7 @@ _FILLED_WITHOUT_ATTENTION, _LONG_DECODE_TOKENS = 4096, 512
 _RECURRENT = {"linear_attention", "hybrid", "hybrid_sliding"}
 
 
-class CachedTask(Task):
+class CachedTask(TextTask):
     size_option, default_size = "context", DEFAULT_CONTEXT
     # How many tokens each of the last calls has, when a probe fills the context.
     last_calls: Sequence[int] = (1, 1, 1, 1)
@@ -35,14 +35,11 @@ class CachedTask(Task):
             for (start, stop), rows in zip(probe.call_spans(), probe.rows(), strict=True)
         ]
 
-    def calls_after(self, ids: Sequence[int], cached: int, caller: Caller) -> Iterator[Call]:
-        most = self.fixed_call_length or _CHUNK
+    def calls_after(self, ids: Sequence[int], cached: int, caller: Caller, at_once: bool = False) -> Iterator[Call]:
+        most = self.fixed_call_length or (len(ids) if at_once else _CHUNK)
         for start in range(cached, len(ids), most):
             new = ids[start : start + most]
             yield self.call(caller, new, start, self._rows([len(new) - 1]))
-
-    def first_feed(self, ids: Sequence[int]) -> Feed:
-        return self.call("apple", ids, 0, ()).feed
 
     def reply_stops(self, probe: Probe, end: int) -> tuple[int, ...]:
         return tuple(sorted({*probe.stops, end}))

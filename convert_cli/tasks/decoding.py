@@ -7,13 +7,13 @@ import numpy as np
 
 from convert_cli.calls import Runtime
 from convert_cli.tasks.probes import Caller
-from convert_cli.tasks.task import Task
+from convert_cli.tasks.text import TextTask
 
 
 class Decoder:
     """Owns one set of states, and feeds the package only the tokens that they do not hold yet."""
 
-    def __init__(self, runtime: Runtime, task: Task, can_rewind: bool, caller: Caller = "swift") -> None:
+    def __init__(self, runtime: Runtime, task: TextTask, can_rewind: bool, caller: Caller = "swift") -> None:
         self._session, self._task, self._can_rewind, self._caller = runtime.start(), task, can_rewind, caller
         self._cached: list[int] = []
 

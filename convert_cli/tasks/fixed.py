@@ -8,7 +8,8 @@ from convert_cli.calls import Call, Feed
 from convert_cli.interface import Input, Interface
 from convert_cli.settings import DEFAULT_LENGTH, Settings
 from convert_cli.tasks.probes import COMPARED, Caller, Probe, ProbeText
-from convert_cli.tasks.task import LOGITS, TOKENS, Task, integers
+from convert_cli.tasks.task import TOKENS, integers
+from convert_cli.tasks.text import LOGITS, TextTask
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
@@ -22,7 +23,7 @@ def feed(ids: Sequence[int], mask: Sequence[int]) -> Feed:
     return {TOKENS: integers([ids]), MASK: integers([mask])}
 
 
-class FixedLength(Task):
+class FixedLength(TextTask):
     name, size_option, default_size = "fixed", "length", DEFAULT_LENGTH
 
     @staticmethod
@@ -38,6 +39,10 @@ class FixedLength(Task):
 
         return FixedStep(model, self.size, self.settings.last_logits)
 
+    def notes(self, requested: Settings) -> tuple[str, ...]:
+        note = f"{requested.target} has no states, which need ios18 or macos15: this package is fixed-length."
+        return () if requested.length else (note,)
+
     def for_measuring(self, tokens: int) -> Settings:
         return self.resized(tokens) if self.size > _LONGEST_MEASURED else self.settings
 
@@ -48,7 +53,7 @@ class FixedLength(Task):
         masks = ([*(probe.mask or ())[:stop], *[0] * (self.size - stop)] for _, stop in probe.call_spans())
         return [Call(feed(probe.ids, mask), self._rows(rows)) for mask, rows in zip(masks, probe.rows(), strict=True)]
 
-    def calls_after(self, ids: Sequence[int], cached: int, caller: Caller) -> Iterator[Call]:
+    def calls_after(self, ids: Sequence[int], cached: int, caller: Caller, at_once: bool = False) -> Iterator[Call]:
         return iter(self.calls(self._padded("", ids, 0, [len(ids) - 1])))
 
     def reply_stops(self, probe: Probe, end: int) -> tuple[int, ...]:

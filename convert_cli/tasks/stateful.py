@@ -10,7 +10,8 @@ from convert_cli.interface import CacheLayout, Input, Interface
 from convert_cli.settings import Settings
 from convert_cli.tasks.cached import CachedTask
 from convert_cli.tasks.probes import Caller
-from convert_cli.tasks.task import LOGITS, TOKENS, integers
+from convert_cli.tasks.task import TOKENS, integers
+from convert_cli.tasks.text import LOGITS
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step

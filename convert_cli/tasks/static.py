@@ -10,7 +10,8 @@ from convert_cli.interface import CacheLayout, Input, Interface
 from convert_cli.settings import Settings
 from convert_cli.tasks.cached import CachedTask
 from convert_cli.tasks.probes import Caller, Probe
-from convert_cli.tasks.task import LOGITS, TOKENS, integers
+from convert_cli.tasks.task import TOKENS, integers
+from convert_cli.tasks.text import LOGITS
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
@@ -44,10 +45,6 @@ class Static(CachedTask):
             return {TOKENS: Input("int32", (1, count))} | dict.fromkeys(numbers, Input("int32", (1,)))
 
         return Interface({function: inputs(count) for function, count in self._counts.items()}, LOGITS, self._cache)
-
-    @property
-    def flags(self) -> str:
-        return f"--context {self.size} --static" + " --last-logits" * self.settings.last_logits
 
     def step(self, model: Any, function: str) -> "Step":
         from convert_cli.export.static_step import StaticStep

@@ -8,7 +8,7 @@ import pytest
 import convert_cli
 from convert_cli import tasks
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import gate, quantised_reference, reference, suite
+from convert_cli.parity import judging, quantised_reference, reference, suite
 from convert_cli.progress import silent
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.source.model import Source
@@ -136,7 +136,7 @@ def judge(tiny):
 
     def check(path):
         bundle = Bundle.open(path)
-        return gate.check(
+        return judging.check(
             bundle, quantised_reference.added(plain, source, bundle, silent), GateOptions(), silent
         ).variants[0]
 

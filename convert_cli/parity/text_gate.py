@@ -1,0 +1,55 @@
+"""The gate of a causal language model, which compares logits on prompts and on PyTorch's replies to them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from convert_cli.package.bundle import Bundle
+from convert_cli.parity import drafting, judging, quantised_reference, reference, saved, spelling, suite
+from convert_cli.parity.gate import BudgetFor, Gate, History
+from convert_cli.parity.prompts import Prompt
+from convert_cli.parity.record import Report
+from convert_cli.parity.reference import Reference
+from convert_cli.parity.saved_schema import Inputs
+from convert_cli.progress import Progress
+from convert_cli.settings import GateOptions
+from convert_cli.source.model import Source
+from convert_cli.tasks.probes import Probe
+from convert_cli.tasks.text import TextTask
+
+
+@dataclasses.dataclass(frozen=True)
+class TextGate(Gate[tuple[Probe, ...], Reference]):
+    task: TextTask
+    options: GateOptions
+    progress: Progress
+
+    def probes(self, source: Source, prompts: Sequence[Prompt]) -> tuple[Probe, ...]:
+        return suite.build(source, self.task, prompts)
+
+    def reference(self, source: Source, probes: tuple[Probe, ...]) -> Reference:
+        return reference.run(source, drafting.with_replies(source, probes, self.task, self.progress), self.progress)
+
+    def with_weights_of(self, bundle: Bundle, results: Reference, source: Source, scratch: Path | None) -> Reference:
+        return quantised_reference.added(results, source, bundle, self.progress, scratch)
+
+    def check(
+        self, bundle: Bundle, results: Reference, history: History, budget_for: BudgetFor | None = None
+    ) -> Report:
+        return judging.check(bundle, results, self.options, self.progress, budget_for, history)
+
+    def serialise(self, results: Reference, inputs: Inputs) -> bytes:
+        return saved.serialise(results, self.task.settings, inputs)
+
+    def load(self, path: Path) -> tuple[Reference, str, Inputs]:
+        results, inputs = saved.load(path, self.task.settings)
+        return results, results.fingerprint, inputs
+
+    def saved_for(self, bundle: Bundle, results: Reference, tokenizer: Any) -> Reference | None:
+        if tokenizer:
+            results = dataclasses.replace(results, continuation=spelling.continuation(tokenizer))
+        if not bundle.metadata.weight_errors:
+            return dataclasses.replace(results, quantised=None)
+        is_same = results.quantised and results.quantised.fingerprint == quantised_reference.digest(bundle)
+        return results if is_same else None
