@@ -19,8 +19,9 @@ from convert_cli.compress.options import (
 )
 from convert_cli.errors import InputError
 from convert_cli.parity import prompts
-from convert_cli.settings import MOST_TOKENS, NO_BASE, GateOptions, Settings, names, suggestion
+from convert_cli.settings import MOST_TOKENS, NO_BASE, GateOptions, Settings, names
 from convert_cli.textfile import expanded, is_folder, read_text
+from convert_cli.validation import suggestion
 
 COMMANDS = ("verify", "compare", "generate", "inspect", "bench", "presets")
 
@@ -193,7 +194,8 @@ def _unicode(name: str) -> str:
 def _pairs(formats: Any) -> tuple[Any, ...]:
     if not isinstance(formats, dict | list | tuple):
         raise InputError(f"tensor_formats must map patterns to formats, not be {formats!r}.")
-    return tuple(formats.items() if isinstance(formats, dict) else formats)
+    pairs = formats.items() if isinstance(formats, dict) else formats
+    return tuple(tuple(pair) if isinstance(pair, list) else pair for pair in pairs)
 
 
 def refuse_unknown(options: Iterable[str], known: Sequence[str]) -> None:

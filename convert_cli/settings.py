@@ -1,12 +1,13 @@
 """What a user can choose about a package and about its gate. Importing this is quick."""
 
-import difflib
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Annotated
+
+from annotated_types import Ge, Le
 
 from convert_cli.errors import InputError
+from convert_cli.validation import OneOf, suggestion, validate
 
 # The iOS whose Core ML each target has, and that Core ML's specification version.
 TARGETS = {
@@ -36,28 +37,9 @@ _SMALLEST_CONTEXT = 3
 _SMALLEST_PIECE = 100_000
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(choices)}."
-
-
-def _choose(settings: Any, name: str, choices: Iterable[str]) -> None:
-    value = getattr(settings, name)
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise InputError(f"There is no {name.replace('_', ' ')} {value!r}.", suggestion(str(value), choices))
-    object.__setattr__(settings, name, value.lower())
-
-
-def _bound(settings: Any, name: str, kind: Any, least: float, most: float = float("inf")) -> None:
-    value = getattr(settings, name)
-    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most):
-        span = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
-        number = "a whole number" if kind is int else "a number"
-        raise InputError(
-            f"--{name.replace('_', '-')} must be {number} {span}, not {value!r}.",
-            "Write it without quotes." * isinstance(value, str),
-        )
+WeightFormat = Annotated[str, OneOf(WEIGHT_FORMATS, "weight format")]
+Limit = Annotated[float, Ge(0)] | None
+Fraction = Annotated[float, Ge(0), Le(1)] | None
 
 
 def _bytes(size: object) -> int | None:
@@ -72,13 +54,12 @@ def _bytes(size: object) -> int | None:
 
 @dataclass(frozen=True)
 class Settings:
-    target: str = "ios18"
-    precision: str = "fp16"
+    target: Annotated[str, OneOf(TARGETS, "target")] = "ios18"
+    precision: Annotated[str, OneOf(PRECISIONS, "precision")] = "fp16"
     # At most one of these is set: the first makes a stateful package, the second a fixed-length one.
-    context: int | None = None
-    length: int | None = None
-    # One of WEIGHT_FORMATS.
-    weights: str | None = None
+    context: Annotated[int, Ge(_SMALLEST_CONTEXT)] | None = None
+    length: Annotated[int, Ge(1)] | None = None
+    weights: WeightFormat | None = None
     last_logits: bool = False
     static: bool = False
     # In bytes. It makes the output a folder of packages.
@@ -87,21 +68,10 @@ class Settings:
     purpose: str = GENERATION
 
     def __post_init__(self) -> None:
-        _choose(self, "target", TARGETS)
-        _choose(self, "precision", PRECISIONS)
-        if self.weights is not None:
-            _choose(self, "weights", WEIGHT_FORMATS)
-        _bound(self, "context", int, _SMALLEST_CONTEXT)
-        _bound(self, "length", int, 1)
         object.__setattr__(self, "max_size", _bytes(self.max_size))
-        for name in ("last_logits", "static"):
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
-        if self.static and (self.length or not self.has_states or self.precision != "fp16"):
-            raise InputError(
-                "--static makes a stateful fp16 package.",
-                "It needs ios18 or later, and no --length or fp32. --no-static overrides a preset.",
-            )
+        validate(self)
+        if self.static and self.precision != "fp16":
+            raise InputError("--static makes an fp16 package.", "Leave out fp32. --no-static overrides a preset.")
         if self.context and self.length:
             raise InputError(
                 "--context and --length exclude each other.",
@@ -134,11 +104,6 @@ class Settings:
     def variant(self) -> str:
         return self.precision if self.weights is None else self.weights + "+fp32" * (self.precision == "fp32")
 
-    def __str__(self) -> str:
-        kind = "static" if self.static else "stateful"
-        form = f"{kind}, context {self.context}" if self.context else f"fixed length {self.length}"
-        return f"{self.variant}, {form}{', last logits' * self.last_logits}, {self.target}"
-
     def as_variant(self, name: str) -> "Settings":
         if name in WEIGHT_FORMATS:
             return replace(self, precision="fp16", weights=name)
@@ -152,25 +117,19 @@ class GateOptions:
     """A limit that is None takes the default for the kind of package."""
 
     prompts: str | None = None
-    top_k: int = 5
-    runtime: str = "auto"
-    compute_units: str = "cpu-and-gpu"
-    max_kl: float | None = None
-    max_abs_diff: float | None = None
-    max_drift: float | None = None
-    min_top_k_overlap: float | None = None
-    min_argmax_agreement: float | None = None
-    tie_margin: float | None = None
-    max_reply_gap: float | None = None
+    top_k: Annotated[int, Ge(1), Le(64)] = 5
+    runtime: Annotated[str, OneOf(RUNTIMES, "runtime")] = "auto"
+    compute_units: Annotated[str, OneOf(COMPUTE_UNITS, "compute units")] = "cpu-and-gpu"
+    max_kl: Limit = None
+    max_abs_diff: Limit = None
+    max_drift: Limit = None
+    min_top_k_overlap: Fraction = None
+    min_argmax_agreement: Fraction = None
+    tie_margin: Fraction = None
+    max_reply_gap: Fraction = None
 
     def __post_init__(self) -> None:
-        _choose(self, "runtime", RUNTIMES)
-        _choose(self, "compute_units", COMPUTE_UNITS)
-        _bound(self, "top_k", int, 1, 64)
-        for name in ("max_kl", "max_abs_diff", "max_drift"):
-            _bound(self, name, int | float, 0)
-        for name in ("min_top_k_overlap", "min_argmax_agreement", "tie_margin", "max_reply_gap"):
-            _bound(self, name, int | float, 0, 1)
+        validate(self)
 
 
 def names(kind: type) -> list[str]:

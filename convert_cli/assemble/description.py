@@ -6,7 +6,7 @@ import coremltools as ct
 import torch
 from coremltools.proto import FeatureTypes_pb2, MIL_pb2
 
-from convert_cli import coremltools_internals
+from convert_cli import coremltools_internals, tasks
 from convert_cli.assemble.stitch import Stitched
 from convert_cli.export.pipeline import Plan
 from convert_cli.package.metadata import Metadata
@@ -33,7 +33,8 @@ def describe_function(description: Any, stitched: Stitched, plan: Plan) -> None:
 def describe_model(spec: Any, metadata: Metadata) -> None:
     source = f"torch=={torch.__version__}"
     about, credits = spec.description.metadata, metadata.credits
-    about.shortDescription = f"{metadata.model} ({metadata.settings})" + f". {credits.summary}" * bool(credits.summary)
+    summary = f". {credits.summary}" * bool(credits.summary)
+    about.shortDescription = f"{metadata.model} ({tasks.of(metadata.settings)}){summary}"
     about.license, about.author, about.versionString = credits.licence_name, credits.author, metadata.revision or ""
     about.userDefined.update(
         metadata.entries()

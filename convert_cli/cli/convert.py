@@ -43,8 +43,10 @@ def command(model: str, no_verify: bool, **given: Any) -> int:
     """
     with console.progress() as progress:
         done = convert(model, verify=not no_verify, progress=progress, **given)
+    from convert_cli import tasks
+
     status = console.show(done.report) if done.report else 0
-    facts = f"{numbers.size(done.bytes)}, {done.settings}{'' if done.report else ', not verified'}"
+    facts = f"{numbers.size(done.bytes)}, {tasks.of(done.settings)}{'' if done.report else ', not verified'}"
     console.say(f"{'Wrote' if done.passed else 'Kept the failed package as'} {done.path} ({facts})")
     console.say(f"The tokenizer is in {filenames.tokenizer_of(done.path)}")
     console.say(f"The model card is {filenames.card_of(done.path)}")

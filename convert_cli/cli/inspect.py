@@ -47,7 +47,9 @@ def _contents(found: "Inspection") -> Rows:
     bundle, metadata = found.bundle, found.metadata
     if metadata:
         yield "Model", [metadata.model, *([f"revision {metadata.revision}"] if metadata.revision else [])]
-        yield "Settings", [str(metadata.settings), f"by coreml-convert {metadata.version}"]
+        from convert_cli import tasks
+
+        yield "Settings", [str(tasks.of(metadata.settings)), f"by coreml-convert {metadata.version}"]
         yield "Stop ids", [", ".join(map(str, metadata.stop_ids)) or "none"]
         if metadata.repairs:
             yield "Precision plan", [f"{repair.module or 'the model'}: {repair.detail}" for repair in metadata.repairs]

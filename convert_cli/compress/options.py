@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from annotated_types import Le, MinLen
 
 from convert_cli.errors import InputError
-from convert_cli.settings import DEFAULT_BITS, TARGETS, WEIGHT_FORMATS, suggestion
+from convert_cli.settings import DEFAULT_BITS, TARGETS, WEIGHT_FORMATS, WeightFormat
 from convert_cli.textfile import read_text
+from convert_cli.validation import OneOf, validate
 
 # A tensor in this format stays in the package's own precision.
 UNCOMPRESSED = "fp16"
@@ -17,27 +21,24 @@ _FIRST_IOS = {"int4": 18}
 MOST_CALIBRATION_BYTES = 16 << 20
 LEAST_CALIBRATION_TOKENS = 1024
 
+_Text = Annotated[str, MinLen(1)]
+_TensorFormat = Annotated[str, OneOf((*WEIGHT_FORMATS, UNCOMPRESSED), "weight format")]
+
 
 @dataclass(frozen=True)
 class Compression:
-    weights: str
+    weights: WeightFormat
     # A text file, "none", or None for text that the model writes itself.
-    calibration: str | None = None
+    calibration: _Text | None = None
     # The budget, in average bits per weight with scales and palettes.
-    bits: float | None = None
+    bits: Annotated[float, Le(16)] | None = None
     # Globs on a weight's path, each with a format or "fp16". The last one that matches wins.
-    tensor_formats: tuple[tuple[str, str], ...] = ()
+    tensor_formats: tuple[tuple[_Text, _TensorFormat], ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "weights", _format(self.weights, WEIGHT_FORMATS))
-        if self.calibration is not None and not (isinstance(self.calibration, str) and self.calibration):
-            raise InputError(f"--calibration must be a text file or none, not {self.calibration!r}.")
-        least, bits = CODE_BITS[self.weights], self.bits
-        if bits is not None and (not isinstance(bits, int | float) or not least <= bits <= 16):
-            raise InputError(f"--bits must be a number from {least} to 16 for {self.weights}, not {bits!r}.")
-        if not isinstance(self.tensor_formats, tuple | list):
-            raise InputError(f"Tensor formats must be pairs of a pattern and a format, not {self.tensor_formats!r}.")
-        object.__setattr__(self, "tensor_formats", tuple(map(_pinned, self.tensor_formats)))
+        validate(self)
+        if self.bits is not None and self.bits < (least := CODE_BITS[self.weights]):
+            raise InputError(f"--bits must be at least {least} for {self.weights}, not {self.bits:g}.")
 
     @property
     def budget(self) -> float | None:
@@ -46,18 +47,6 @@ class Compression:
     @property
     def is_calibrated(self) -> bool:
         return self.weights != "int8" if self.calibration is None else self.calibration != NO_CALIBRATION
-
-
-def _format(name: object, choices: tuple[str, ...]) -> str:
-    if not isinstance(name, str) or name.lower() not in choices:
-        raise InputError(f"There is no weight format {name!r}.", suggestion(str(name), choices))
-    return name.lower()
-
-
-def _pinned(pair: object) -> tuple[str, str]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str) or not pair[0]:
-        raise InputError(f"A tensor's format takes a pattern and a format, not {pair!r}.")
-    return pair[0], _format(pair[1], (*WEIGHT_FORMATS, UNCOMPRESSED))
 
 
 def check_target(compression: Compression, ios: int) -> None:

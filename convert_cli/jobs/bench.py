@@ -80,8 +80,9 @@ def bench(path: Path, units: Sequence[str], timeout: float, trust_remote_code: b
             if not found["mean_kl"] <= most:
                 found["failure"] = f"Its logits differ from the simulator's. {found.get('failure', '')}".strip()
         results.append(Result(name, **found))
+    metadata = bundle.metadata
     setting = (
-        f"{bundle.metadata.model} ({settings}), {bundle.bytes / 1e6:,.1f} MB, made by {bundle.metadata.version}",
+        f"{metadata.model} ({tasks.of(settings)}), {bundle.bytes / 1e6:,.1f} MB, made by {metadata.version}",
         f"{_chip()}, macOS {platform.mac_ver()[0]}, coremltools {version('coremltools')}, coreml-convert {__version__}",
         f"A prompt of {prompt} tokens, then {len(ids) - prompt} single ones. The limit on KL is {most:g}.",
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from convert_cli import tasks
 from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.jobs import credits, opening, outputs
 from convert_cli.package import filenames
@@ -37,6 +38,7 @@ def describe(source: Source, request: Request, settings: Settings, home: Path) -
         stop_ids=source.stop_ids,
         recipe=_recipe(request, settings),
         credits=credits.read(source),
+        usage=tasks.of(settings).usage(source),
     )
 
 

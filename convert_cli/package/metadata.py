@@ -1,6 +1,7 @@
 """What a package records about itself, in Core ML's user-defined metadata."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,6 +74,8 @@ class Metadata:
     # All else that shaped the package: the options of calibration and compression, and transformers' version.
     recipe: Mapping[str, Any] = field(default_factory=dict)
     credits: Credits = field(default_factory=Credits)
+    # What the task tells apps about using the package.
+    usage: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def shifts_logits(self) -> bool:
@@ -90,6 +93,7 @@ class Metadata:
             "settings": record.settings.model_dump_json(),
             "context": str(self.settings.tokens),
             "stop_ids": ",".join(map(str, self.stop_ids)),
+            "usage": json.dumps(self.usage) if self.usage else None,
         }
         repeated = {schema.PREFIX + key: value for key, value in own.items() if value is not None}
         return repeated | {schema.NAME_KEY: self.model, schema.RECORD_KEY: record.model_dump_json()}

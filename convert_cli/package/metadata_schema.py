@@ -74,6 +74,7 @@ class Record(_Stored):
     tokenizer: dict[str, str] = {}
     recipe: dict[str, Any] = {}
     credits: StoredCredits = StoredCredits()
+    usage: dict[str, Any] = {}
 
 
 def read(entries: Mapping[str, str], format: int) -> Record:

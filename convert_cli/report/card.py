@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from convert_cli import tasks
 from convert_cli.package import filenames
 from convert_cli.parity.record import Report
 from convert_cli.report import markdown, sentences, tables
@@ -38,7 +39,7 @@ def _blocks(package: Path, metadata: "Metadata", report: Report | None, notes: S
         "Revision": metadata.revision,
         "Author": credits.author,
         "Licence": credits.licence_name,
-        "Package": metadata.settings,
+        "Package": tasks.of(metadata.settings),
         **{name.replace("_", " ").capitalize(): value for name, value in metadata.recipe.items()},
     }
     yield markdown.bullets([f"{name}: ", Name(visible(str(value)))] for name, value in facts.items() if value)

@@ -4,7 +4,8 @@ import platform
 from typing import TYPE_CHECKING
 
 from convert_cli.errors import InputError
-from convert_cli.settings import COMPUTE_UNITS, RUNTIMES, suggestion
+from convert_cli.settings import COMPUTE_UNITS, RUNTIMES
+from convert_cli.validation import suggestion
 
 if TYPE_CHECKING:
     from convert_cli.calls import Runtime

@@ -31,6 +31,10 @@ class FixedLength(TextTask):
         return bool(settings.length) or not settings.has_states
 
     @property
+    def form(self) -> str:
+        return super().form.replace(",", "", 1)
+
+    @property
     def interface(self) -> Interface:
         return Interface({"main": dict.fromkeys((TOKENS, MASK), Input("int32", (1, self.size)))}, LOGITS)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from convert_cli.calls import Call
+from convert_cli.errors import InputError
 from convert_cli.interface import CacheLayout, Input, Interface
 from convert_cli.settings import Settings
 from convert_cli.tasks.cached import CachedTask
@@ -29,6 +30,11 @@ class Static(CachedTask):
     last_calls = (3, 1, 1, 1, 1)
 
     def __init__(self, settings: Settings) -> None:
+        if settings.length or not settings.has_states:
+            raise InputError(
+                "--static makes a stateful package of a language model.",
+                "It needs ios18 or later, and no --length. --no-static overrides a preset.",
+            )
         super().__init__(settings)
         self._counts = {"prefill": min(_PREFILL_TOKENS, self.size), "decode": 1}
         # The cache has room for the padding of a chunk that holds the context's last token.

@@ -68,6 +68,14 @@ class Task(ABC):
         """The model that `step` takes."""
         return source.load(**implementations)
 
+    def __str__(self) -> str:
+        return f"{self.settings.variant}, {self.form}, {self.settings.target}"
+
+    @property
+    def form(self) -> str:
+        """A few words for the user."""
+        return f"{self.name}, {self.size_option} {self.size}"
+
     @property
     def has_states(self) -> bool:
         return self.interface.cache is not None
@@ -89,6 +97,10 @@ class Task(ABC):
                 f"{self.settings.size_flag} is past the model's {positions} positions.", f"Give at most {positions}."
             )
         return self.resized(self.size or min(self.default_size, positions or self.default_size))
+
+    def usage(self, source: "Source") -> dict[str, Any]:
+        """What an app must know to use the package, as JSON. It is stored in the package's metadata."""
+        return {}
 
     def notes(self, requested: Settings) -> tuple[str, ...]:
         """What the user should know about how the package differs from what was asked for."""

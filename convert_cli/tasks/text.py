@@ -51,6 +51,10 @@ class TextTask(Task):
         return TextGate(self, options, progress)
 
     @property
+    def form(self) -> str:
+        return super().form + ", last logits" * self.settings.last_logits
+
+    @property
     def flags(self) -> str:
         return super().flags + " --static" * self.settings.static + " --last-logits" * self.settings.last_logits
 

@@ -55,7 +55,6 @@ def model(tiny, cli):
         ("owner/caf\udce9", ["not valid UTF-8"]),
         ("gemma --max-kl nan", ["--max-kl"]),
         ("gemma --max-size lots", ["--max-size", "1GB"]),
-        ("gemma --static --target ios17", ["--static", "ios18"]),
         ("gemma --weights int4 --target ios17", ["int4", "ios18"]),
         ("gemma --bits 5", ["--weights"]),
         ("gemma -o out", [".mlpackage"]),
@@ -271,3 +270,8 @@ def test_a_read_only_cache_serves_what_it_holds(tiny, monkeypatch):
 
     monkeypatch.setattr(location, "snapshot_download", download)
     assert location.locate("owner/name", None, False, lambda *_: None).folder == tiny("llama")
+
+
+@pytest.mark.parametrize("options", [["--target", "ios17"], ["--length", 16]], ids=str)
+def test_a_static_language_model_needs_states(options, tiny, refused):
+    refused([tiny("llama"), "--static", *options], "--static", "ios18")

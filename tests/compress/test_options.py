@@ -16,14 +16,14 @@ from convert_cli.settings import WEIGHT_FORMATS
     [
         ({"weights": "in4"}, "Did you mean int4"),
         ({"weights": "fp16"}, "no weight format 'fp16'"),
-        ({"bits": 3.9}, "from 4 to 16"),
-        ({"weights": "lut6", "bits": 5}, "from 6 to 16"),
-        ({"bits": float("nan")}, "from 4 to 16"),
-        ({"bits": "5"}, "from 4 to 16"),
-        ({"calibration": ""}, "a text file or none"),
+        ({"bits": 3.9}, "at least 4"),
+        ({"weights": "lut6", "bits": 5}, "at least 6"),
+        ({"bits": float("nan")}, "at most 16"),
+        ({"bits": "5"}, "must be a number"),
+        ({"calibration": ""}, "empty text"),
         ({"tensor_formats": "*=int8"}, "pairs"),
-        ({"tensor_formats": [("*",)]}, "a pattern and a format"),
-        ({"tensor_formats": [("*", "int3")]}, "no weight format 'int3'"),
+        ({"tensor_formats": (("*",),)}, "pairs"),
+        ({"tensor_formats": (("*", "int3"),)}, "no weight format 'int3'"),
     ],
 )
 def test_a_bad_choice_is_refused(given, message):

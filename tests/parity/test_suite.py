@@ -58,13 +58,13 @@ def test_a_recurrent_state_that_drifts_only_token_by_token(tmp_path):
     assert kl["long decode"] > 3 * kl["Swift: full context"]
 
 
-def steps(settings, bad_op=None, failed=("line 1",), origin="fresh"):
-    return " ".join(advice.on_fault(Diagnosis(1, bad_op), failed, settings, "simulator", origin))
+def steps(settings, bad_op=None, failed=("line 1",), history="fresh"):
+    return " ".join(advice.on_fault(Diagnosis(1, bad_op), failed, settings, "simulator", history))
 
 
 def test_advice_fits_the_failure():
     stateful, fixed, overflow = Settings(context=8), Settings(length=8), BadOp("mul", "mul_1", None, "overflow")
-    assert "again" not in steps(stateful) and "convert it again" in steps(stateful, origin="stored")
+    assert "again" not in steps(stateful) and "convert it again" in steps(stateful, history="stored")
     assert "--calibration" in steps(stateful, overflow) and "fp32" not in steps(stateful, overflow)
     assert "--precision fp32" in steps(fixed, overflow) and "fp32" not in steps(fixed)
     assert "states drift" in steps(stateful, failed=["long decode"])
