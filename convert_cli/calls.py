@@ -22,6 +22,11 @@ class Call:
     # None is the package's default function.
     function: str | None = None
 
+    @property
+    def tokens(self) -> int:
+        """The token ids are the first input."""
+        return next(iter(self.feed.values())).size
+
 
 # Calls that follow each other on one set of states, which start as zeros.
 Run = Sequence[Call]

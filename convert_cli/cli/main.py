@@ -2,6 +2,7 @@
 
 import atexit
 import difflib
+import gc
 import os
 import signal
 import sys
@@ -15,8 +16,9 @@ from typing import Any, NoReturn
 import click
 
 from convert_cli import presets
-from convert_cli.cli import console, convert, options, startup
+from convert_cli.cli import console, convert, options
 from convert_cli.errors import Error, InputError
+from convert_cli.jobs import garbage
 
 _BAD_INPUT, _COULD_NOT, _INTERRUPTED = 2, 3, 130
 
@@ -102,7 +104,7 @@ def _fail(status: int, cause: str, next_step: str = "") -> int:
 
 
 def run() -> NoReturn:
-    startup.prepare(sys.argv)
+    gc.set_threshold(garbage.THRESHOLD)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

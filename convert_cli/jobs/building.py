@@ -101,6 +101,7 @@ class Build:
                     provenance.describe(source, self._request, settings, home),
                     weight_errors={name: weight.error for name, weight in packed.items()},
                     repairs=self._planner.repairs(settings),
+                    routers=self._planner.routers(settings),
                 )
                 encoded = {name: CompressedWeight(tensor) for name, tensor in packed.items()}
                 widened = weight_file.widened(functions.values()) if settings.precision == "fp16" else {}

@@ -10,6 +10,7 @@ from convert_cli import tasks
 from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.errors import ConversionError
 from convert_cli.export import pipeline as exporting
+from convert_cli.export import routers
 from convert_cli.lower import pipeline as lowering
 from convert_cli.precision import measuring, text
 from convert_cli.precision.plan import Repaired, repair
@@ -49,6 +50,9 @@ class Planner:
         if any(set(other) != set(first) for other in others):
             raise ConversionError("The static functions need different repairs for fp16.", "Leave out --static.")
         return first
+
+    def routers(self, settings: Settings) -> tuple[str, ...]:
+        return routers.find(self.graph(settings))
 
     def _planned(self, settings: Settings, function: str | None) -> tuple[exporting.Plan, tuple[Repair, ...]]:
         graph = self.graph(settings, function)

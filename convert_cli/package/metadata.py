@@ -63,6 +63,8 @@ class Metadata:
     # The origins of the same weights. Format 1 has none, and `parity/format_1_origins.py` makes up for that.
     weight_origins: Mapping[str, Origin] = field(default_factory=dict)
     stream_scale: float = 1.0
+    # The modules that choose a mixture's experts. Where they are not known, the whole model stands for them.
+    routers: tuple[str, ...] = ("",)
     version: str = __version__
     # How the model was opened, besides its name and revision.
     source_options: Mapping[str, str] = field(default_factory=dict)

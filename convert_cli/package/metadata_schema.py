@@ -68,6 +68,7 @@ class Record(_Stored):
     weight_errors: dict[str, float]
     weight_origins: dict[str, StoredOrigin] = {}
     stream_scale: float
+    routers: tuple[str, ...] = ("",)
     source_options: dict[str, str] = {}
     repairs: tuple[StoredRepair, ...] = ()
     weights_digest: str | None = None

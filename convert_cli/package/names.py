@@ -15,6 +15,11 @@ def module_of(value: str) -> str | None:
     return path.replace(_DOT, ".") if found else None
 
 
+def is_within(value: str, module: str) -> bool:
+    """Whether its op came from that module, or from one inside it. The empty path is the whole model's."""
+    return not module or f"{module_of(value)}.".startswith(f"{module_of(name(module, '', 0))}.")
+
+
 def is_internal(value: str) -> bool:
     """Whether `name` made it. The inputs and outputs that an app sees end in no number."""
     return value.rpartition("_")[2].isdigit()

@@ -50,7 +50,7 @@ def observe(
 ) -> Observation:
     metadata, probes = bundle.metadata, reference.probes
     runs = list(map(tasks.of_text(metadata.settings).calls, probes))
-    layers, routers = LayerWatch(metadata, probes), RouterWatch(bundle.whole, probes, runs)
+    layers, routers = LayerWatch(metadata, probes), RouterWatch(bundle, probes, runs)
     pieces = runtime.output_rows(runs, layers.watchers() | routers.watchers(), advance)
     # The watchers have all been called by the first piece.
     pieces = itertools.chain([next(pieces)], pieces)

@@ -17,8 +17,8 @@ from convert_cli.torch_internals import tree_leaves
 
 _BATCH_TOKENS = 2560
 
-# From the numbers of a batch's probes and its width, what is in force while the model runs on it.
-Steering = Callable[[list[int], int], AbstractContextManager[Any]]
+# From the model, the numbers of a batch's probes and its width, what is in force while the model runs on it.
+Steering = Callable[[Any, list[int], int], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def run(
     def forward(batch: list[int], width: int, mode: AbstractContextManager[Any]) -> torch.Tensor:
         with mode, ExitStack() as hooks:
             if steering:
-                hooks.enter_context(steering(batch, width))
+                hooks.enter_context(steering(model, batch, width))
             for path, layer in stack.items():
                 hooks.enter_context(layer.register_forward_hook(watch(path, batch, width)))
             return _forward(model, [probes[number] for number in batch], width)

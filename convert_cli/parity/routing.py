@@ -5,8 +5,9 @@ the reference runs again, and takes the package's experts wherever its own score
 scores, weights and code, every position is still compared, and any other choice still fails.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,35 +15,33 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from convert_cli.calls import Run, Watcher
-from convert_cli.package.reader import Package
+from convert_cli.package import names
+from convert_cli.package.bundle import Bundle
 from convert_cli.parity.reference import Reference
 from convert_cli.tasks.probes import Probe
-from convert_cli.tasks.task import TOKENS
+
+# A router's module, and the number of one of the `topk` calls within it. Some choose a group and then an expert.
+Choice = tuple[str, int]
 
 
 class RouterWatch:
-    """Collects the experts that the package chooses. The n-th `topk` of each function belongs to the same router."""
+    """Collects the experts that the package chooses."""
 
-    def __init__(self, package: Package, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
-        self._probes, self._runs = probes, runs
-        self._routers = {
-            op.outputs[1].name: number
-            for function in package.functions.values()
-            for number, op in enumerate(op for op in function.body.ops if op.type == "topk")
-        }
-        # The chosen experts as `[tokens, choices]`, by router and then by run and call.
-        self._chosen: dict[int, dict[tuple[int, int], Tensor]] = defaultdict(dict)
+    def __init__(self, bundle: Bundle, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
+        self._probes, self._runs, self._choices = probes, runs, dict(_choices(bundle))
+        # The chosen experts as `[tokens, experts]`, by choice and then by run and call.
+        self._chosen: dict[Choice, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         # How many times `followed` took the package's choice in place of the reference's own.
         self.ties = 0
 
     def watchers(self) -> dict[str, Watcher]:
-        return {name: self._watcher(router) for name, router in self._routers.items()}
+        return {name: self._watcher(choice) for name, choice in self._choices.items()}
 
-    def _watcher(self, router: int) -> Watcher:
+    def _watcher(self, choice: Choice) -> Watcher:
         def watch(run: int, call: int, indices: Tensor) -> None:
-            tokens = self._runs[run][call].feed[TOKENS].size
+            tokens = self._runs[run][call].tokens
             if indices.numel() % tokens == 0:
-                self._chosen[router][run, call] = indices.reshape(tokens, -1).long()
+                self._chosen[choice][run, call] = indices.reshape(tokens, -1).long()
 
         return watch
 
@@ -50,22 +49,23 @@ class RouterWatch:
         """Runs the reference again with the package's near ties. Call it after the runtime's first logits."""
         if not self._chosen or reference.rerun is None:
             return reference
-        return reference.rerun(lambda batch, width: _Following(self, self._tables(batch, width), tie_margin))
+        return reference.rerun(
+            lambda model, batch, width: _Following(self, self._tables(batch, width), tie_margin).within(model)
+        )
 
     def advice(self, reference: Reference) -> list[str]:
         """What to tell the user about a failure that a near tie may explain."""
-        if not self._routers or (self._chosen and reference.rerun):
+        if not self._choices or (self._chosen and reference.rerun):
             return []
         return [
             "This model routes tokens to experts, and rounding may have broken a near tie. "
             "Only --runtime simulator, with the model itself, tells that from a fault."
         ]
 
-    def _tables(self, batch: list[int], width: int) -> list[Tensor]:
+    def _tables(self, batch: list[int], width: int) -> dict[Choice, Tensor]:
         """Each router's choices for a batch, as `[probes * width, choices]`. Past a probe's end they are -1."""
-        tables = []
-        for router in sorted(self._chosen):
-            calls = self._chosen[router]
+        tables = {}
+        for choice, calls in self._chosen.items():
             counts = {part.shape[1] for part in calls.values()}
             if len(counts) > 1 or len(calls) < sum(map(len, self._runs)):
                 continue
@@ -74,23 +74,48 @@ class RouterWatch:
                 probe = self._probes[run]
                 for call, (start, stop) in enumerate(probe.call_spans()):
                     table[member, start:stop] = calls[run, call][: stop - start]
-            tables.append(table.flatten(0, 1))
+            tables[choice] = table.flatten(0, 1)
         return tables
 
 
-class _Following(TorchFunctionMode):
-    """Pairs the model's `topk` calls with the package's, in order. A wrong pairing only fails to find near ties."""
+def _choices(bundle: Bundle) -> Iterator[tuple[str, Choice]]:
+    """The values that hold the routers' choices, in any of the package's functions."""
+    for function in bundle.whole.functions.values():
+        counts: Counter[str] = Counter()
+        for indices in (op.outputs[1].name for op in function.body.ops if op.type == "topk"):
+            if routers := [router for router in bundle.metadata.routers if names.is_within(indices, router)]:
+                router = max(routers, key=len)
+                yield indices, (router, counts[router])
+                counts[router] += 1
 
-    def __init__(self, watch: RouterWatch, tables: list[Tensor], tie_margin: float) -> None:
+
+class _Following(TorchFunctionMode):
+    """Gives each of the model's routers the package's choices, wherever they are near ties."""
+
+    def __init__(self, watch: RouterWatch, tables: dict[Choice, Tensor], tie_margin: float) -> None:
         super().__init__()
         self._watch, self._tables, self._tie_margin = watch, tables, tie_margin
+        self._running: list[str] = []
+        self._counts: Counter[str] = Counter()
+
+    @contextmanager
+    def within(self, model: torch.nn.Module) -> Iterator[None]:
+        routers = {router for router, _ in self._tables}
+        with self, ExitStack() as hooks:
+            for path, module in model.named_modules():
+                if path in routers:
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_, at=path: self._running.append(at)))
+                    hooks.enter_context(module.register_forward_hook(lambda *_, at=path: self._running.remove(at)))
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func not in (torch.topk, Tensor.topk) or not self._tables or result[1].numel() != self._tables[0].numel():
+        if func not in (torch.topk, Tensor.topk) or not self._running:
             return result
-        scores, own, theirs = args[0], result[1], self._tables.pop(0)
-        if own.shape[:-1] != scores.shape[:-1]:
+        router, scores, own = self._running[-1], args[0], result[1]
+        theirs = self._tables.get((router, self._counts[router]))
+        self._counts[router] += 1
+        if theirs is None or theirs.numel() != own.numel() or own.shape[:-1] != scores.shape[:-1]:
             return result
         chosen = self._choose(scores, own, theirs.view(own.shape))
         return type(result)((scores.gather(-1, chosen), chosen))

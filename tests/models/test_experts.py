@@ -6,6 +6,7 @@ import torch
 
 import convert_cli
 from convert_cli.device.expert_work import expert_costs
+from convert_cli.package.bundle import Bundle
 from convert_cli.package.reader import Package
 from convert_cli.parity import routing
 from convert_cli.simulator import gathered_matmul, weights
@@ -71,6 +72,7 @@ def tied(tmp_path_factory):
 def test_a_near_tie_passes_only_because_the_reference_follows_it(tied, tmp_path, monkeypatch):
     done = convert_cli.convert(tied, output=tmp_path / "a.mlpackage", context=24)
     assert done.passed and done.report.variants[0].mean_kl < 1e-4
+    assert Bundle.open(done.path).metadata.routers == ("model.layers.0.mlp.gate",)
     monkeypatch.setattr(routing.RouterWatch, "followed", lambda self, reference, tie_margin: reference)
     assert convert_cli.verify(done.path).variants[0].mean_kl > 0.01
 

@@ -8,10 +8,10 @@ from convert_cli.simulator.kernels import (  # noqa: F401
     elementwise,
     image,
     indexing,
-    layout,
     linear,
     normalization,
     reduction,
+    reshaping,
     sampling,
     slicing,
 )
