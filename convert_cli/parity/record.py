@@ -6,7 +6,10 @@ A field that is added has a default, so that earlier reports open under the same
 from dataclasses import dataclass
 from typing import Literal
 
-SCHEMA = 1
+from convert_cli.measures import Measure
+
+# A report of `MeasuredVariant`s has a schema of its own, so that a reader of the first says why it cannot open one.
+SCHEMA, MEASURED_SCHEMA = 1, 2
 
 Verdict = Literal["pass", "fail"]
 
@@ -127,7 +130,7 @@ class DeviceCost:
 
 @dataclass(frozen=True)
 class Variant:
-    """One package. Any float may be NaN or infinite."""
+    """One package that predicts tokens. Any float may be NaN or infinite."""
 
     name: str
     verdict: Verdict
@@ -159,6 +162,49 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class MeasuredProbe:
+    name: str
+    verdict: Verdict
+    # What was fed, and how many tokens it has without padding.
+    text: str
+    tokens: int
+    # What PyTorch and the package answer, in the task's words: a label, a score or a nearest neighbour.
+    expected: str
+    actual: str
+    # By the names of the variant's measures.
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class MeasuredVariant:
+    """One package that is judged by its task's named figures. The fields that `Variant` also has mean the same."""
+
+    name: str
+    verdict: Verdict
+    package: str
+    bytes: int
+    task: str
+    # What a probe's `expected` and `actual` are.
+    answer: str
+    # The first is the one that ranks probes and is plotted.
+    measures: tuple[Measure, ...]
+    tie_margin: float
+    figures: dict[str, float]
+    first_diverging_layer: int | None
+    first_bad_op: BadOp | None
+    probes: tuple[MeasuredProbe, ...]
+    layers: tuple[LayerResult, ...]
+    failures: tuple[Failure, ...]
+    advice: tuple[str, ...]
+    replies: tuple[ComparedReply, ...] = ()
+    device: DeviceCost | None = None
+    is_compressed: bool = False
+
+
+AnyVariant = Variant | MeasuredVariant
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     # "simulator" or "coreml".
@@ -170,7 +216,7 @@ class Report:
     # Whether the reference's results came from a saved file, which makes KL a lower bound.
     saved_reference: bool
     version: str
-    variants: tuple[Variant, ...]
+    variants: tuple[AnyVariant, ...]
     # Sentences for the reader of a comparison.
     notes: tuple[str, ...] = ()
     # In a comparison, the name of the smallest variant that passed.

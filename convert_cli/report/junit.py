@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from convert_cli.parity.record import Report, Variant
+from convert_cli.parity.record import AnyVariant, Report
 from convert_cli.report import replies, sentences, tables
 from convert_cli.report.text import visible
 
@@ -17,7 +17,7 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def _suite(report: Report, variant: Variant) -> Element:
+def _suite(report: Report, variant: AnyVariant) -> Element:
     # Many viewers drop properties, so the runtime is in the name too.
     name = visible(f"{report.model} {variant.name} on {report.runtime}")
     suite = Element("testsuite", name=name)
@@ -26,15 +26,16 @@ def _suite(report: Report, variant: Variant) -> Element:
         "runtime": sentences.runtime(report),
         "revision": report.revision,
         "package": variant.package,
-        "limits": sentences.limits(variant.limits, variant.top_k),
+        "limits": sentences.limits(variant),
         "version": report.version,
     }.items():
         if value:
             SubElement(properties, "property", name=key, value=visible(value))
 
-    columns = tables.probes(variant.probes, variant.top_k)
+    probes: Sequence[tables.AnyProbe] = variant.probes
+    columns = tables.probes(variant, probes)
     answered = {reply.probe: reply for reply in variant.replies}
-    for row, probe in enumerate(variant.probes):
+    for row, probe in enumerate(probes):
         case = SubElement(suite, "testcase", classname=name, name=visible(probe.name))
         if probe.verdict == "fail":
             _fail(case, variant, [sentences.failure(one) for one in variant.failures if one.probe == probe.name])
@@ -53,7 +54,7 @@ def _suite(report: Report, variant: Variant) -> Element:
     return suite
 
 
-def _fail(case: Element, variant: Variant, broken: Sequence[sentences.Sentence]) -> None:
+def _fail(case: Element, variant: AnyVariant, broken: Sequence[sentences.Sentence]) -> None:
     lines = ["".join(line) for line in (*broken, *sentences.causes(variant))]
     failure = SubElement(case, "failure", type="parity", message=lines[0] if lines else "The gate failed.")
     failure.text = "\n".join([*lines, *map(visible, variant.advice)])

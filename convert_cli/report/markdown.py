@@ -7,7 +7,7 @@ mathematics after it has removed the escapes.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from convert_cli.parity.record import Report, Variant
+from convert_cli.parity.record import AnyVariant, Report
 from convert_cli.report import replies, sentences, tables
 from convert_cli.report.sentences import Name, Sentence
 from convert_cli.report.text import clipped, visible
@@ -51,14 +51,14 @@ def _blocks(report: Report) -> Iterator[str]:
     )
     yield table(tables.variants(report))
     if shipping := tables.shipping(report):
-        yield from (table(shipping), tables.ON_SHIPPING, sentence(sentences.choice(report)))
+        yield from (table(shipping), tables.on_shipping(report), sentence(sentences.choice(report)))
     yield from (_diagnosis(variant) for variant in report.variants if variant.verdict == "fail")
     yield from (sentence([note]) for note in sentences.notes(report))
     yield from (_replies(variant) for variant in report.variants if variant.replies)
     yield from map(_probes, report.variants)
 
 
-def _diagnosis(variant: Variant) -> str:
+def _diagnosis(variant: AnyVariant) -> str:
     parts = [
         f"#### {_code(visible(variant.name))} failed",
         bullets([*sentences.causes(variant), *sentences.failures(variant, _FAILURES)]),
@@ -68,7 +68,7 @@ def _diagnosis(variant: Variant) -> str:
     return "\n\n".join(parts)
 
 
-def _replies(variant: Variant) -> str:
+def _replies(variant: AnyVariant) -> str:
     shown = replies.ranked(variant)[:_REPLIES]
     texts = [[shared + rest for _, shared, rest in replies.sides(reply)] for reply in shown]
     columns = [
@@ -88,13 +88,13 @@ def _replies(variant: Variant) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _probes(variant: Variant) -> str:
+def _probes(variant: AnyVariant) -> str:
     shown = tables.worst_probes(variant, _PROBES)
     parts = [
         # Markdown is not read inside a summary, so no name can go there.
         f"{_code(visible(variant.name))}: {sentences.coverage(variant)}.",
         "<details><summary>Probes and limits</summary>",
-        table(tables.probes(shown, variant.top_k)),
+        table(tables.probes(variant, shown)),
         tables.other_probes(variant, shown),
         f"{sentences.limits_of(variant)}.",
         "</details>",

@@ -4,6 +4,8 @@ import math
 
 from rich.filesize import decimal
 
+from convert_cli.measures import Measure
+
 
 def magnitude(value: float) -> str:
     if math.isnan(value):
@@ -19,6 +21,18 @@ def share(value: float) -> str:
     if not math.isfinite(value):
         return magnitude(value)
     return "100%" if value >= 1 else f"{min(value, 0.999):.1%}"
+
+
+def similarity(value: float) -> str:
+    """Rounded down, with two digits after the last leading nine."""
+    if not 0 < value < 1:
+        return magnitude(value)
+    digits = min(9, 2 - math.ceil(math.log10(1 - value)))
+    return f"{math.floor(value * 10**digits) / 10**digits:.{digits}f}"
+
+
+def measured(measure: Measure, value: float) -> str:
+    return {"error": magnitude, "similarity": similarity, "share": share}[measure.kind](value)
 
 
 def overlap(value: float, top_k: int) -> str:

@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from convert_cli.parity.record import Report
-from convert_cli.report import numbers, plots, replies, sentences, tables, text
+from convert_cli.report import numbers, plots, replies, sentences, tables, text, views
 
 
 def render(report: Report) -> str:
@@ -19,5 +19,5 @@ def render(report: Report) -> str:
         visible=text.visible, quoted=text.quoted, magnitude=numbers.magnitude, counted=numbers.counted
     )
     environment.tests["name"] = lambda part: isinstance(part, sentences.Name)
-    environment.globals.update(replies=replies, sentences=sentences, tables=tables, series=plots.series)
+    environment.globals.update(replies=replies, sentences=sentences, tables=tables, series=plots.series, views=views)
     return environment.get_template("page.html").render(report=report, plots=plots.draw(report))

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from convert_cli.parity.record import Report
-from convert_cli.report import numbers
+from convert_cli.parity.record import Report, Variant
+from convert_cli.report import numbers, views
 from convert_cli.report.text import clipped, visible
 
 _FP16_MAX = 65504.0
@@ -64,10 +64,10 @@ def draw(report: Report) -> list[Plot]:
             ("Error by layer", "The error of each layer's output, relative to the size of PyTorch's.", _errors),
             ("Peak activation by layer", "Each layer's largest output. The grey band is PyTorch's.", _peaks),
         ]
-    plots += [
-        ("KL by position", "The highest KL at each position, over all probes.", _positions),
-        ("Size against KL", "Mean KL for each package. A bar marks its limit.", _sizes),
-    ]
+    view = views.of(report.variants[0])
+    if view.has_tokens:
+        plots.append(("KL by position", "The highest KL at each position, over all probes.", _positions))
+    plots.append((f"Size against {view.error_name}", f"{view.error_caption} A bar marks its limit.", _sizes))
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser's fonts draw the text. matplotlib's only measure it.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -112,8 +112,9 @@ def _peaks(axes: Axes, report: Report) -> None:
 
 
 def _positions(axes: Axes, report: Report) -> None:
-    highest: list[dict[int, float]] = [{} for _ in report.variants]
-    for kls, variant in zip(highest, report.variants, strict=True):
+    variants = [variant for variant in report.variants if isinstance(variant, Variant)]
+    highest: list[dict[int, float]] = [{} for _ in variants]
+    for kls, variant in zip(highest, variants, strict=True):
         for position in (position for probe in variant.probes for position in probe.positions):
             kls[position.index] = max(kls.get(position.index, 0.0), position.kl, key=numbers.severity)
     _log_axis(axes, (kl for kls in highest for kl in kls.values()))
@@ -131,14 +132,16 @@ def _positions(axes: Axes, report: Report) -> None:
 
 
 def _sizes(axes: Axes, report: Report) -> None:
-    _log_axis(axes, (kl for variant in report.variants for kl in (variant.mean_kl, variant.limits.max_kl)))
+    pairs = [(view.error(view.variant), view.error_limit()) for view in map(views.of, report.variants)]
+    _log_axis(axes, (value for pair in pairs for value in pair if value is not None))
     largest = max(max(variant.bytes for variant in report.variants), 1)
     unit, name = (1e9, "GB") if largest >= 2e9 else (1e6, "MB")
-    for number, variant in enumerate(report.variants):
+    for number, (variant, (error, limit)) in enumerate(zip(report.variants, pairs, strict=True)):
         size = variant.bytes / unit
-        axes.plot([size], _within(axes, [variant.limits.max_kl]), marker="_", markersize=16, color=_colour(number))
-        _series(axes, number, [size], [variant.mean_kl], markersize=7)
-        (height,) = _within(axes, [min(numbers.severity(variant.mean_kl), _LARGEST)])
+        if limit is not None:
+            axes.plot([size], _within(axes, [limit]), marker="_", markersize=16, color=_colour(number))
+        _series(axes, number, [size], [error], markersize=7)
+        (height,) = _within(axes, [min(numbers.severity(error), _LARGEST)])
         label = clipped(visible(variant.name), 16)
         axes.annotate(label, (size, height), (10, 0), textcoords="offset points", va="center", annotation_clip=False)
     axes.set_xlim(0, largest / unit * 1.25)

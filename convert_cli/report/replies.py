@@ -3,17 +3,17 @@
 import os
 from collections.abc import Sequence
 
-from convert_cli.parity.record import ComparedReply, Variant
+from convert_cli.parity.record import AnyVariant, ComparedReply
 from convert_cli.report import numbers
 from convert_cli.report.sentences import Name, Sentence
 from convert_cli.report.text import quoted, visible
 
 
-def matching(variant: Variant) -> str:
+def matching(variant: AnyVariant) -> str:
     return f"{sum(reply.parting is None for reply in variant.replies)}/{len(variant.replies)}"
 
 
-def ranked(variant: Variant) -> list[ComparedReply]:
+def ranked(variant: AnyVariant) -> list[ComparedReply]:
     """The failing replies, then those that differ, the user's before the built-in ones."""
     return sorted(variant.replies, key=lambda one: (one.verdict != "fail", one.parting is None, one.verdict is None))
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import chain, groupby, islice, zip_longest
 from operator import attrgetter
 
-from convert_cli.parity.record import Failure, Limits, Report, Variant
-from convert_cli.report import numbers
+from convert_cli.parity.record import AnyVariant, Failure, Report
+from convert_cli.report import numbers, views
 from convert_cli.report.text import quoted, visible
 
 
@@ -25,19 +25,21 @@ def runtime(report: Report) -> str:
 
 
 def notes(report: Report) -> list[str]:
-    saved = ["The reference's results came from a saved file, so KL is a lower bound."]
-    return [*(saved if report.saved_reference else []), *map(visible, report.notes)]
+    saved = "The reference's results came from a saved file"
+    saved += ", so KL is a lower bound." if views.of(report.variants[0]).has_tokens else "."
+    return [saved] * report.saved_reference + [*map(visible, report.notes)]
 
 
-def coverage(variant: Variant) -> str:
-    ties = sum(position.excused for probe in variant.probes for position in probe.positions)
-    sentence = f"{numbers.counted(variant.positions, 'position')} in {numbers.counted(len(variant.probes), 'probe')}"
-    return f"{sentence}, {numbers.counted(ties, 'argmax flip')} within a tie" if ties else sentence
+def coverage(variant: AnyVariant) -> str:
+    return views.of(variant).coverage()
 
 
-def limits_of(variant: Variant) -> str:
-    scope = "the built-in probes together, and each of your prompts" if variant.is_compressed else "each probe"
-    return f"Limits for {scope}: {limits(variant.limits, variant.top_k)}"
+def limits(variant: AnyVariant) -> str:
+    return ", ".join(views.of(variant).limits())
+
+
+def limits_of(variant: AnyVariant) -> str:
+    return f"Limits for {views.of(variant).scope()}: {limits(variant)}"
 
 
 def choice(report: Report) -> Sentence:
@@ -48,22 +50,6 @@ def choice(report: Report) -> Sentence:
     if best is None:
         return ("No variant meets the limits.",)
     return "The smallest variant that meets the limits is ", Name(visible(best.name)), f" ({numbers.size(best.bytes)})."
-
-
-def limits(limit: Limits, top_k: int) -> str:
-    parts = [f"mean KL at most {limit.max_kl:g}"]
-    if limit.max_abs_diff is not None:
-        parts.append(f"max abs diff at most {limit.max_abs_diff:g}")
-    if limit.min_top_k_overlap:
-        parts.append(f"top-{top_k} overlap at least {limit.min_top_k_overlap * 100:g}%")
-    if limit.min_argmax_agreement:
-        parts.append(f"argmax agreement at least {limit.min_argmax_agreement * 100:g}%")
-    if limit.max_drift is not None:
-        parts.append(f"drift at most {limit.max_drift:.2g}")
-    parts.append(f"ties excused (margin {limit.tie_margin:.2g})")
-    if limit.max_reply_gap is not None:
-        parts.append(f"a gap of at most {limit.max_reply_gap * 100:g}% in replies to your prompts")
-    return ", ".join(parts)
 
 
 def failure(broken: Failure) -> Sentence:
@@ -77,7 +63,7 @@ def failure(broken: Failure) -> Sentence:
     )
 
 
-def failures(variant: Variant, count: int) -> list[Sentence]:
+def failures(variant: AnyVariant, count: int) -> list[Sentence]:
     """Some failures, each probe's first before any probe's second, and how many more there are."""
     by_probe = (list(group) for _, group in groupby(variant.failures, attrgetter("probe")))
     in_turn = filter(None, chain.from_iterable(zip_longest(*by_probe)))
@@ -87,7 +73,7 @@ def failures(variant: Variant, count: int) -> list[Sentence]:
     return lines
 
 
-def causes(variant: Variant) -> list[Sentence]:
+def causes(variant: AnyVariant) -> list[Sentence]:
     """Where in the package the error starts."""
     lines: list[Sentence] = []
     if (number := variant.first_diverging_layer) is not None:

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from convert_cli.parity.record import Position, ProbeResult, Report, Variant
-from convert_cli.report import numbers, replies
-from convert_cli.report.text import quoted, visible
+from convert_cli.parity.record import AnyVariant, MeasuredProbe, Position, ProbeResult, Report
+from convert_cli.report import numbers, replies, views
+from convert_cli.report.text import visible
 
 # The memory bandwidth of each chip. docs/reports.md gives the sources.
 _BYTES_PER_SECOND = {"A17 Pro": 51.2e9, "M4": 120e9, "M4 Pro": 273e9}
-ON_SHIPPING = (
-    "Memory is an estimate. Under each chip is the bound that its memory bandwidth puts on tokens per second. "
+_ON_SPEED = (
+    " Under each chip is the bound that its memory bandwidth puts on tokens per second. "
     "It is not a measurement, and real speeds are lower."
 )
+
+AnyProbe = ProbeResult | MeasuredProbe
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,7 @@ def variants(report: Report) -> list[Column]:
     return [
         Column("variant", "name", [visible(row.name) for row in rows]),
         Column("size", "number", [numbers.size(row.bytes) for row in rows]),
-        *_metrics(rows, [row.top_k for row in rows]),
-        Column("perplexity", "number", [numbers.change(row.perplexity_change) for row in rows]),
+        *_figures([views.of(row).totals() for row in rows]),
         Column("verdict", "verdict", [row.verdict for row in rows]),
     ]
 
@@ -46,37 +47,37 @@ def shipping(report: Report) -> list[Column]:
     costs = [variant.device for variant in report.variants if variant.device]
     if len(costs) < len(report.variants):
         return []
-    return [
+    columns = [
         Column("variant", "name", [visible(variant.name) for variant in report.variants]),
         *matching_replies(report),
         Column("memory", "number", [numbers.size(cost.memory) for cost in costs]),
-        Column("read/token", "number", [numbers.size(cost.read_per_token) for cost in costs]),
-        *(
-            Column(
-                chip,
-                "number",
-                [
-                    f"\N{LESS-THAN OR EQUAL TO}{numbers.magnitude(speed / max(1, cost.read_per_token))}/s"
-                    for cost in costs
-                ],
-            )
-            for chip, speed in _BYTES_PER_SECOND.items()
-        ),
     ]
+    if views.of(report.variants[0]).has_tokens:
+        columns.append(Column("read/token", "number", [numbers.size(cost.read_per_token) for cost in costs]))
+        for chip, speed in _BYTES_PER_SECOND.items():
+            bounds = (numbers.magnitude(speed / max(1, cost.read_per_token)) for cost in costs)
+            columns.append(Column(chip, "number", [f"\N{LESS-THAN OR EQUAL TO}{bound}/s" for bound in bounds]))
+    return columns
 
 
-def probes(rows: Sequence[ProbeResult], top_k: int) -> list[Column]:
-    last = [row.positions[-1] for row in rows]
+def on_shipping(report: Report) -> str:
+    return "Memory is an estimate." + _ON_SPEED * views.of(report.variants[0]).has_tokens
+
+
+def probes(variant: AnyVariant, rows: Sequence[AnyProbe]) -> list[Column]:
+    """`rows` are some of the variant's probes."""
+    view = views.of(variant)
+    answers = [view.answers(row) for row in rows]
     return [
         Column("probe", "name", [visible(row.name) for row in rows]),
-        Column("last argmax: PyTorch", "token", [f"{end.expected_id} {quoted(end.expected)}" for end in last]),
-        Column("package", "token", [f"{end.actual_id} {quoted(end.actual)}" for end in last]),
-        *_metrics(rows, [top_k] * len(rows)),
+        Column(view.answer_heading, "token", [expected for expected, _ in answers]),
+        Column("package", "token", [actual for _, actual in answers]),
+        *_figures([view.figures(row) for row in rows]),
         Column("verdict", "verdict", [row.verdict for row in rows]),
     ]
 
 
-def layers(variant: Variant) -> list[Column]:
+def layers(variant: AnyVariant) -> list[Column]:
     rows = variant.layers
     return [
         Column("layer", "name", [visible(row.module) for row in rows]),
@@ -91,15 +92,17 @@ def flips(probe: ProbeResult) -> list[Position]:
     return [position for position in probe.positions if position.expected_id != position.actual_id]
 
 
-def worst_probes(variant: Variant, count: int) -> list[ProbeResult]:
-    """The failing probes, then those of the highest KL, in the order in which they ran."""
+def worst_probes(variant: AnyVariant, count: int) -> list[AnyProbe]:
+    """The failing probes, then those of the largest error, in the order in which they ran."""
+    every: Sequence[AnyProbe] = variant.probes
+    error = views.of(variant).error
     ranked = sorted(
-        enumerate(variant.probes), key=lambda item: (item[1].verdict == "pass", -numbers.severity(item[1].mean_kl))
+        range(len(every)), key=lambda at: (every[at].verdict == "pass", -numbers.severity(error(every[at])))
     )
-    return [probe for _, probe in sorted(ranked[:count], key=lambda item: item[0])]
+    return [every[at] for at in sorted(ranked[:count])]
 
 
-def other_probes(variant: Variant, shown: Sequence[ProbeResult]) -> str:
+def other_probes(variant: AnyVariant, shown: Sequence[AnyProbe]) -> str:
     """A sentence that counts the probes left out, or nothing."""
     hidden = len(variant.probes) - len(shown)
     if not hidden:
@@ -108,14 +111,7 @@ def other_probes(variant: Variant, shown: Sequence[ProbeResult]) -> str:
     return f"{numbers.counted(hidden, 'more probe')} not shown: {hidden - failed:,} passed, {failed:,} failed."
 
 
-def _metrics(rows: Sequence[Variant | ProbeResult], top_ks: Sequence[int]) -> list[Column]:
-    return [
-        Column("argmax", "number", [numbers.share(row.argmax_agreement) for row in rows]),
-        Column(
-            f"top-{top_ks[0] if len(set(top_ks)) == 1 else 'k'}",
-            "number",
-            [numbers.overlap(row.top_k_overlap, top_k) for row, top_k in zip(rows, top_ks, strict=True)],
-        ),
-        Column("max abs diff", "number", [numbers.magnitude(row.max_abs_diff) for row in rows]),
-        Column("mean KL", "number", [numbers.magnitude(row.mean_kl) for row in rows]),
-    ]
+def _figures(rows: Sequence[dict[str, str]]) -> list[Column]:
+    """A row that lacks a heading, as with another --top-k, has an empty cell there."""
+    headings = dict.fromkeys(heading for row in rows for heading in row)
+    return [Column(heading, "number", [row.get(heading, "") for row in rows]) for heading in headings]

@@ -8,8 +8,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from convert_cli.parity.record import ComparedReply, Report, Variant
-from convert_cli.report import numbers, replies, sentences, tables
+from convert_cli.parity.record import AnyVariant, ComparedReply, Report
+from convert_cli.report import numbers, replies, sentences, tables, views
 from convert_cli.report.sentences import Name, Sentence
 from convert_cli.report.text import clipped, visible
 
@@ -30,7 +30,7 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     else:
         yield _table(tables.variants(report))
     if shipping := tables.shipping(report):
-        yield from (Text(), _table(shipping), Text(tables.ON_SHIPPING, "dim"))
+        yield from (Text(), _table(shipping), Text(tables.on_shipping(report), "dim"))
     for variant in report.variants:
         yield from _differing_replies(variant)
         if variant.verdict == "fail":
@@ -45,22 +45,18 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield _sentence(choice)
 
 
-def _probes(variant: Variant) -> Iterator[RenderableType]:
+def _probes(variant: AnyVariant) -> Iterator[RenderableType]:
     shown = tables.worst_probes(variant, _PROBES)
-    yield _ProbeTable(tables.probes(shown, variant.top_k))
+    yield _ProbeTable(tables.probes(variant, shown))
     if others := tables.other_probes(variant, shown):
         yield Text(others, "dim")
-    yield Text(
-        f"\n{visible(variant.name)}, {numbers.size(variant.bytes)}: {sentences.coverage(variant)}\n"
-        f"argmax {numbers.share(variant.argmax_agreement)}, "
-        f"top-{variant.top_k} {numbers.overlap(variant.top_k_overlap, variant.top_k)}, "
-        f"max abs diff {numbers.magnitude(variant.max_abs_diff)}, mean KL {numbers.magnitude(variant.mean_kl)}"
-        + f", same replies {replies.matching(variant)}"
-        * bool(variant.replies)
-    )
+    figures = views.of(variant).figures(variant)
+    figures |= {"same replies": replies.matching(variant)} if variant.replies else {}
+    yield Text(f"\n{visible(variant.name)}, {numbers.size(variant.bytes)}: {sentences.coverage(variant)}")
+    yield Text(", ".join(f"{heading} {figure}" for heading, figure in figures.items()))
 
 
-def _differing_replies(variant: Variant) -> Iterator[RenderableType]:
+def _differing_replies(variant: AnyVariant) -> Iterator[RenderableType]:
     differing = [reply for reply in replies.ranked(variant) if reply.parting]
     for reply in differing[:_REPLIES]:
         title = visible(f"{variant.name}, {reply.probe}: ")
@@ -78,7 +74,7 @@ def _side_by_side(reply: ComparedReply) -> Table:
     return table
 
 
-def _diagnosis(variant: Variant) -> Iterator[RenderableType]:
+def _diagnosis(variant: AnyVariant) -> Iterator[RenderableType]:
     yield Text.assemble("\n", (f"{visible(variant.name)} failed", _STYLES["fail"]))
     yield _bullets([*sentences.causes(variant), *sentences.failures(variant, _FAILURES)])
     if variant.advice:

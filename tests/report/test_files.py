@@ -75,7 +75,7 @@ def test_a_stored_schema_1_report_opens_and_keeps_its_fields():
         (b"{", "is not JSON"),
         (b"\xff\xff\xff", "is not JSON"),
         (b"[]", "names no schema"),
-        (b'{"schema": 2}', "has schema 2"),
+        (b'{"schema": 3}', "has schema 3"),
         (b'{"schema": 1, "verdict": "maybe"}', "is not a report: verdict"),
     ],
 )
