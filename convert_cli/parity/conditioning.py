@@ -34,7 +34,7 @@ def own_error(reference: Reference) -> torch.Tensor:
     moved = torch.zeros(rows)
     for seed in range(_DRAWS if reference.rerun else 0):
         assert reference.rerun
-        other = reference.rerun(lambda *_, seed=seed: _Rounding(seed))  # type: ignore[misc]
+        other = reference.rerun(lambda *_, seed=seed: _Rounding(seed))
         for start in range(0, rows, _PIECE):
             ours, theirs = (one.expected(start, start + _PIECE).logits for one in (reference, other))
             moved[start : start + _PIECE].clamp_(min=(ours - theirs).abs().amax(-1))

@@ -25,6 +25,10 @@ class Gate(ABC, Generic[Probes, Results]):
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> Probes:
         """The inputs that both sides get. This is quick, so that a bad prompt is refused before a conversion."""
 
+    def quick_probes(self, source: Source, probes: Probes, bundle: Bundle) -> Probes | None:
+        """Cheaper probes, on which this package may pass a conversion's gate. It fails only on the whole ones."""
+        return None
+
     @abstractmethod
     def reference(self, source: Source, probes: Probes) -> Results:
         """What PyTorch gives. All the packages of one model share it."""

@@ -1,5 +1,6 @@
 """Runs the probes through the unpatched transformers model in fp32, with its weights read as they are used."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from convert_cli.errors import ConversionError, Error
-from convert_cli.parity import chunked_attention, sketches, spelling
+from convert_cli.parity import chunked_attention, sketches, skipping, spelling
 from convert_cli.progress import Progress
 from convert_cli.source import deferred
 from convert_cli.source.model import Source, layers
@@ -17,8 +18,8 @@ from convert_cli.torch_internals import tree_leaves
 
 _BATCH_TOKENS = 2560
 
-# From the model, the numbers of a batch's probes and its width, what is in force while the model runs on it.
-Steering = Callable[[Any, list[int], int], AbstractContextManager[Any]]
+# From the model, the numbers of some probes and the span of their tokens, what is in force during that pass.
+Steering = Callable[[Any, list[int], range], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -62,44 +63,49 @@ def run(
     source: Source, probes: tuple[Probe, ...], progress: Progress, model: Any = None, steering: Steering | None = None
 ) -> Reference:
     model = model or source.load()
-    stack, batches = layers(model), list(_batches(probes))
-    drawn: dict[str, dict[int, torch.Tensor]] = {}
+    stack, passes = layers(model), list(_passes(probes))
+    # Both are keyed by the number of a probe and the first token of a pass. A place is a pass and a row of its logits.
+    drawn: dict[str, dict[tuple[int, int], torch.Tensor]] = {}
+    places: dict[tuple[int, int], list[tuple[int, int]]] = {}
     peaks: dict[str, float] = {}
-    # For each row, the batch and the row of that batch's logits.
-    places: dict[int, torch.Tensor] = {}
     outputs: list[torch.Tensor] = []
 
-    def watch(path: str, batch: list[int], width: int) -> Callable[..., None]:
+    def compared(number: int, span: range) -> list[int]:
+        return [at - span.start for at in probes[number].positions if at in span]
+
+    def watch(path: str, batch: list[int], span: range) -> Callable[..., None]:
         def hook(module: Any, args: Any, result: Any) -> None:
             hidden = deferred.whole(next((x for x in tree_leaves(result) if torch.is_tensor(x)), torch.zeros(())))
-            if hidden.shape[-3:-1] == (len(batch), width):
+            if hidden.shape[-3:-1] == (len(batch), len(span)):
                 peaks[path] = max(peaks.get(path, 0.0), sketches.peak(hidden))
                 for member, number in enumerate(batch):
-                    drawn.setdefault(path, {})[number] = sketches.sketch(hidden, member, list(probes[number].positions))
-            progress("Running PyTorch", len(outputs) + (list(stack).index(path) + 1) / len(stack), len(batches))
+                    sketch = sketches.sketch(hidden, member, compared(number, span))
+                    drawn.setdefault(path, {})[number, span.start] = sketch
+            progress("Running PyTorch", len(outputs) + (list(stack).index(path) + 1) / len(stack), len(passes))
 
         return hook
 
-    def forward(batch: list[int], width: int, mode: AbstractContextManager[Any]) -> torch.Tensor:
+    def forward(batch: list[int], span: range, cache: Any, mode: AbstractContextManager[Any]) -> Any:
         with mode, ExitStack() as hooks:
             if steering:
-                hooks.enter_context(steering(model, batch, width))
+                hooks.enter_context(steering(model, batch, span))
             for path, layer in stack.items():
-                hooks.enter_context(layer.register_forward_hook(watch(path, batch, width)))
-            return _forward(model, [probes[number] for number in batch], width)
+                hooks.enter_context(layer.register_forward_hook(watch(path, batch, span)))
+            return _forward(model, [probes[number] for number in batch], span, cache)
 
     mode: Callable[[], AbstractContextManager[Any]] = chunked_attention.Chunking
-    for batch in batches:
-        width = max(len(probes[number].ids) for number in batch)
+    cache = None
+    for batch, span in passes:
         try:
-            logits = forward(batch, width, mode())
+            result = forward(batch, span, cache, mode())
         except chunked_attention.CannotChunk:
             mode = nullcontext
-            logits = forward(batch, width, mode())
+            result = forward(batch, span, cache, mode())
         for member, number in enumerate(batch):
-            places[number] = torch.tensor([(len(outputs), member * width + at) for at in probes[number].positions])
-        outputs.append(logits)
-    where = torch.cat([places[number] for number in range(len(probes))])
+            places[number, span.start] = [(len(outputs), member * len(span) + at) for at in compared(number, span)]
+        outputs.append(result.logits)
+        cache = result.get("past_key_values")
+    where = torch.tensor([place for key in sorted(places) for place in places[key]])
 
     def expected(start: int, stop: int) -> Expected:
         batch, row = where[start:stop].T
@@ -108,7 +114,7 @@ def run(
             logits[batch == number] = deferred.rows(outputs[number], row[batch == number])
         return Expected(logits, logits.logsumexp(-1), logits.std(-1))
 
-    complete = {path: parts for path, parts in drawn.items() if len(parts) == len(probes)}
+    complete = {path: parts for path, parts in drawn.items() if len(parts) == len(places)}
     return Reference(
         source.fingerprint,
         probes,
@@ -116,32 +122,39 @@ def run(
         expected,
         spelling.single(source.tokenizer),
         spelling.continuation(source.tokenizer),
-        {path: torch.cat([parts[number] for number in sorted(parts)]) for path, parts in complete.items()},
+        {path: torch.cat([parts[key] for key in sorted(parts)]) for path, parts in complete.items()},
         peaks,
         rerun=lambda steering: run(source, probes, progress, model, steering),
     )
 
 
-def _batches(probes: Sequence[Probe]) -> Iterator[list[int]]:
-    """Each pass reads every weight, so probes of about one length share a pass."""
+def _passes(probes: Sequence[Probe]) -> Iterator[tuple[list[int], range]]:
+    """Each pass reads every weight, so probes of about one length share one. A probe with gaps takes several."""
     batch: list[int] = []
     for number in sorted(range(len(probes)), key=lambda number: len(probes[number].ids)):
         width = len(probes[number].ids)
+        if gaps := [after for after, _ in probes[number].gaps]:
+            yield from (([number], range(*span)) for span in itertools.pairwise((0, *gaps, width)))
+            continue
         padding = sum(width - len(probes[other].ids) for other in batch)
         if batch and ((len(batch) + 1) * width > _BATCH_TOKENS or padding > _BATCH_TOKENS // 8):
-            yield batch
+            yield batch, range(len(probes[batch[-1]].ids))
             batch = []
         batch.append(number)
-    yield batch
+    yield batch, range(len(probes[batch[-1]].ids))
 
 
 @torch.no_grad()
-def _forward(model: Any, probes: list[Probe], width: int) -> torch.Tensor:
-    """Tokens that follow a probe's end cannot reach it, so they need no mask."""
-    ids = torch.tensor([probe.ids + probe.ids[-1:] * (width - len(probe.ids)) for probe in probes])
-    mask = torch.tensor([probe.mask or (1,) * width for probe in probes])
+def _forward(model: Any, probes: list[Probe], span: range, cache: Any) -> Any:
+    """Tokens that follow a probe's end cannot reach it, so they need no mask. `cache` is from the pass before."""
+    width, first = span.stop, probes[0]
+    ids = torch.tensor([probe.ids + probe.ids[-1:] * (width - len(probe.ids)) for probe in probes])[:, span]
+    mask = torch.tensor([probe.mask or (1,) * (probe.place(width - 1) + 1) for probe in probes])
     try:
-        return model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        if span.start:
+            skipping.skip(cache, dict(first.gaps)[span.start])
+            return model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
+        return model(input_ids=ids, attention_mask=mask, use_cache=bool(first.gaps))
     except (Error, chunked_attention.CannotChunk):
         raise
     except Exception as error:

@@ -29,7 +29,9 @@ def of_probes(against: Against, failed: Collection[str]) -> Iterator[ProbeResult
         metrics = against.metrics[rows]
         columns = [one.tolist() for one in (metrics.expected_id, metrics.actual_id, metrics.argmax_holds, metrics.kl)]
         positions = tuple(
-            Position(at, decode(probe.ids[at]), want, decode(want), got, decode(got), holds and want != got, kl)
+            Position(
+                probe.place(at), decode(probe.ids[at]), want, decode(want), got, decode(got), holds and want != got, kl
+            )
             for at, want, got, holds, kl in zip(probe.prompt_positions, *columns, strict=True)
         )
         yield ProbeResult(

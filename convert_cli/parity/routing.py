@@ -50,7 +50,7 @@ class RouterWatch:
         if not self._chosen or reference.rerun is None:
             return reference
         return reference.rerun(
-            lambda model, batch, width: _Following(self, self._tables(batch, width), tie_margin).within(model)
+            lambda model, batch, span: _Following(self, self._tables(batch, span), tie_margin).within(model)
         )
 
     def advice(self, reference: Reference) -> list[str]:
@@ -62,19 +62,19 @@ class RouterWatch:
             "Only --runtime simulator, with the model itself, tells that from a fault."
         ]
 
-    def _tables(self, batch: list[int], width: int) -> dict[Choice, Tensor]:
-        """Each router's choices for a batch, as `[probes * width, choices]`. Past a probe's end they are -1."""
+    def _tables(self, batch: list[int], span: range) -> dict[Choice, Tensor]:
+        """Each router's choices for a batch, as `[probes * tokens, choices]`. Past a probe's end they are -1."""
         tables = {}
         for choice, calls in self._chosen.items():
             counts = {part.shape[1] for part in calls.values()}
             if len(counts) > 1 or len(calls) < sum(map(len, self._runs)):
                 continue
-            table = torch.full((len(batch), width, counts.pop()), -1)
+            table = torch.full((len(batch), max(len(self._probes[run].ids) for run in batch), counts.pop()), -1)
             for member, run in enumerate(batch):
                 probe = self._probes[run]
                 for call, (start, stop) in enumerate(probe.call_spans()):
                     table[member, start:stop] = calls[run, call][: stop - start]
-            tables[choice] = table.flatten(0, 1)
+            tables[choice] = table[:, span].flatten(0, 1)
         return tables
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from convert_cli.package import manifest
 from convert_cli.package.bundle import Bundle
-from convert_cli.parity import drafting, judging, quantised_reference, reference, saved, spelling, suite
+from convert_cli.parity import drafting, judging, quantised_reference, reference, saved, skipping, spelling, suite
 from convert_cli.parity.gate import BudgetFor, Gate, History
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
@@ -14,7 +15,9 @@ from convert_cli.parity.reference import Reference
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions
+from convert_cli.source import configuration
 from convert_cli.source.model import Source
+from convert_cli.tasks.cached import FULL_CONTEXT
 from convert_cli.tasks.probes import Probe
 from convert_cli.tasks.text import TextTask
 
@@ -27,6 +30,15 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
 
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> tuple[Probe, ...]:
         return suite.build(source, self.task, prompts)
+
+    def quick_probes(self, source: Source, probes: tuple[Probe, ...], bundle: Bundle) -> tuple[Probe, ...] | None:
+        # A recurrent state cannot skip: what it holds late in a text comes from every token before.
+        if not (self.task.can_skip and skipping.suits(bundle.metadata) and manifest.can_rewind(bundle.packages[0])):
+            return None
+        windows = configuration.windows(source.config)
+        fills = {probe: skipping.shortened(probe, windows) for probe in probes if probe.name.endswith(FULL_CONTEXT)}
+        quick = tuple(self.task.suited(short) if (short := fills.get(probe)) else probe for probe in probes)
+        return None if quick == probes else quick
 
     def reference(self, source: Source, probes: tuple[Probe, ...]) -> Reference:
         return reference.run(source, drafting.with_replies(source, probes, self.task, self.progress), self.progress)

@@ -9,7 +9,7 @@ from convert_cli.settings import DEFAULT_CONTEXT
 from convert_cli.tasks.probes import COMPARED, Caller, Probe, ProbeText
 from convert_cli.tasks.text import TextTask
 
-LONG_DECODE = "long decode"
+LONG_DECODE, FULL_CONTEXT = "long decode", "full context"
 # Long texts go in by this many tokens, which bounds the memory of attention and of the logits.
 _CHUNK = 256
 # A longer context is filled by the last caller only.
@@ -31,7 +31,7 @@ class CachedTask(TextTask):
     def calls(self, probe: Probe) -> list[Call]:
         assert probe.caller
         return [
-            self.call(probe.caller, probe.ids[start:stop], start, self._rows(rows))
+            self.call(probe.caller, probe.ids[start:stop], probe.place(start), self._rows(rows))
             for (start, stop), rows in zip(probe.call_spans(), probe.rows(), strict=True)
         ]
 
@@ -61,7 +61,9 @@ class CachedTask(TextTask):
             count = min(size, 12)
             yield _fed(f"{name}: one by one", passages[2][:count], caller, [1] * count, range(count))
             if caller == last or size <= _FILLED_BY_ALL:
-                yield _fed(f"{name}: full context", passages[3][:filled], caller, self.last_calls, text.sample(filled))
+                yield _fed(
+                    f"{name}: {FULL_CONTEXT}", passages[3][:filled], caller, self.last_calls, text.sample(filled)
+                )
         # A recurrent state is rounded to fp16 once in each call, so its error grows with the number of calls.
         if text.layer_types & _RECURRENT:
             count = min(size, _LONG_DECODE_TOKENS)

@@ -29,6 +29,12 @@ class Probe:
     prompt: str | None = None
     # The position of the prompt's last token, once PyTorch's reply follows it in `ids`.
     reply_start: int | None = None
+    # Positions of the context that get no token. Each is the index of the call's first token after them, and how many.
+    gaps: tuple[tuple[int, int], ...] = ()
+
+    def place(self, index: int) -> int:
+        """The position in the context of one of `ids`."""
+        return index + sum(count for after, count in self.gaps if after <= index)
 
     @property
     def prompt_positions(self) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ def feed(caller: Caller, ids: Sequence[int], earlier: int) -> Feed:
 class Stateful(CachedTask):
     name = "stateful"
     callers: Sequence[Caller] = ("apple", "swift")
+    can_skip = True
 
     @staticmethod
     def applies(settings: Settings) -> bool:

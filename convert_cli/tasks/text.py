@@ -22,6 +22,8 @@ class TextTask(Task):
     purpose = GENERATION
     # The kinds of app that call it. The last reaches the furthest into the cache.
     callers: Sequence[Caller] = ()
+    # Whether a call may come after positions that got no token, and then finds zeros in their place in the cache.
+    can_skip = False
 
     @abstractmethod
     def calls(self, probe: Probe) -> list[Call]: ...
