@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from convert_cli import tasks
+from convert_cli import backends, tasks
 from convert_cli.chat import sampling, text
 from convert_cli.chat.messages import History
 from convert_cli.chat.reply import Ending, Reply
 from convert_cli.errors import InputError
-from convert_cli.package import filenames, manifest
-from convert_cli.package.bundle import Bundle
-from convert_cli.runtime.driver import open_bundle
+from convert_cli.package import filenames
 from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
 from convert_cli.tasks.decoding import Decoder
@@ -31,7 +29,8 @@ class Generator:
         generation_config: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
-        bundle = Bundle.open(path)
+        backend = backends.at(path)
+        bundle = backend.open(path)
         metadata, folder = bundle.metadata, filenames.tokenizer_of(path.resolve())
         if not folder.is_dir():
             raise InputError(f"{folder.name} is not beside {path}.", "Keep the two together, under one name.")
@@ -40,8 +39,8 @@ class Generator:
         self._context, self._stop_ids = metadata.settings.tokens, metadata.stop_ids
         self._rows, self._max_new_tokens = tokenizers.embedding_rows(folder), max_new_tokens
         self._sampler = sampling.Sampler(config, metadata.stop_ids, temperature, seed)
-        can_rewind = manifest.can_rewind(bundle.packages[0])
-        self._decoder = Decoder(open_bundle(bundle, options), tasks.of_text(metadata.settings), can_rewind)
+        can_rewind = backend.can_rewind(bundle)
+        self._decoder = Decoder(backend.run(bundle, options), tasks.of_text(metadata.settings), can_rewind)
 
     def reply(self, prompt: str | History, on_text: Callable[[str], object]) -> Reply:
         """Passes the text to `on_text` piece by piece."""

@@ -8,28 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from convert_cli import disk, repairs, tasks
-from convert_cli.assemble import weight_file, writer
-from convert_cli.assemble.compressed_weights import CompressedWeight
-from convert_cli.assemble.partition import partition
-from convert_cli.assemble.stitch import Lowered
+from convert_cli import backends, disk, repairs, tasks
 from convert_cli.compress import inventory
 from convert_cli.compress.options import CODE_BITS, Compression
-from convert_cli.device import fit
-from convert_cli.errors import ConversionError, InputError
+from convert_cli.errors import InputError
 from convert_cli.jobs import opening, provenance
 from convert_cli.jobs.checking import Checker
 from convert_cli.jobs.planning import Planner
-from convert_cli.lint.pipeline import lint
-from convert_cli.lint.rules import static_findings
-from convert_cli.lower import pipeline as lowering
 from convert_cli.package import filenames
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.presets import Request
 from convert_cli.progress import Progress
-from convert_cli.runtime import selection
 from convert_cli.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,12 +29,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Built:
-    bundle: Bundle
+    bundle: Saved
     compressed: "Compressed | None"
 
     @property
     def fit(self) -> tuple[str, ...]:
-        return fit.notes(self.bundle)
+        return backends.of(self.bundle.metadata.settings).notes(self.bundle)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -68,7 +59,7 @@ class Build:
         """`prompts` is None where nothing will be verified. `folder` is on the disk that will hold the packages."""
         self._request, self._progress = request, progress
         if prompts is not None:
-            selection.choose_runtime(request.gate.runtime, request.settings.ios)
+            backends.of(request.settings).choose_runtime(request.gate.runtime, request.settings)
         self.source = opening.open_source(request, trust_remote_code, progress)
         task = tasks.for_model(self.source, request.settings)
         self.settings, self.notes = task.settings, (*self.source.notes, *task.notes(request.settings))
@@ -82,17 +73,11 @@ class Build:
 
     def write(self, path: Path, settings: Settings, home: Path) -> Built:
         """`home` is the folder in which the package will end up."""
-        source = self.source
+        source, backend = self.source, backends.of(settings)
         plans = {
             function: self._planner.plan(settings, function) for function in tasks.of(settings).interface.functions
         }
-        functions = {
-            name: Lowered(plan, lowering.lower_plan(plan, settings, self._progress)) for name, plan in plans.items()
-        }
-        if settings.weights:
-            # Compression takes long, so a size that even the narrowest codes cannot meet is refused first.
-            bits = CODE_BITS[settings.weights]
-            partition(list(functions.values()), settings.max_size, lambda weight: weight.tensor.numel() * bits // 8)
+        lowered = backend.lower(plans, settings, self._progress)
         try:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 compressed = self._compress(settings, Path(scratch))
@@ -103,21 +88,15 @@ class Build:
                     repairs=self._planner.repairs(settings),
                     routers=self._planner.routers(settings),
                 )
-                encoded = {name: CompressedWeight(tensor) for name, tensor in packed.items()}
-                widened = weight_file.widened(functions.values()) if settings.precision == "fp16" else {}
-                writer.write(path, functions, widened | encoded, metadata, tasks.of(settings).name, self._progress)
+                backend.write(path, lowered, packed, metadata, self._progress)
             source.save_tokenizer(filenames.tokenizer_of(path))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise InputError(f"The package cannot be written: {error.strerror}.", "Make room on its disk.") from error
         self._progress("Linting")
-        bundle = Bundle.open(path)
-        findings = lint(bundle.whole)
-        for package in bundle.packages if settings.max_size else ():
-            findings += static_findings(package)
-        if faults := [finding.message for finding in findings if finding.severity == "error"]:
-            raise ConversionError(f"Core ML would refuse the package: {faults[0]}")
+        bundle = backend.open(path)
+        backend.lint(bundle)
         return Built(bundle, compressed)
 
     def check(self, built: Built) -> Report:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from convert_cli.errors import ConversionError
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity.gate import BudgetFor
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
@@ -26,7 +26,7 @@ class Checker:
         # PyTorch's results on the quick probes and on the whole ones, once each is needed.
         self._references: dict[bool, Any] = {}
 
-    def check(self, bundle: Bundle, budget_for: BudgetFor | None) -> Report:
+    def check(self, bundle: Saved, budget_for: BudgetFor | None) -> Report:
         if quick := self._gate.quick_probes(self._source, self._probes, bundle):
             # Quick probes are not texts, and a model's code need not allow for them. The whole ones then decide.
             with suppress(ConversionError):
@@ -34,7 +34,7 @@ class Checker:
                     return report
         return self._check(bundle, self._probes, budget_for)
 
-    def _check(self, bundle: Bundle, probes: Any, budget_for: BudgetFor | None) -> Report:
+    def _check(self, bundle: Saved, probes: Any, budget_for: BudgetFor | None) -> Report:
         if (is_whole := probes is self._probes) not in self._references:
             self._references[is_whole] = self._gate.reference(self._source, probes)
         results = self._gate.with_weights_of(bundle, self._references[is_whole], self._source, bundle.path.parent)

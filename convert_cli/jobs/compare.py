@@ -18,7 +18,7 @@ from convert_cli.settings import WEIGHT_FORMATS
 from convert_cli.textfile import expanded
 
 if TYPE_CHECKING:
-    from convert_cli.package.bundle import Bundle
+    from convert_cli.package.saved import Saved
 
 _ON_PROMPTS = "Only replies to your own prompts are held to a limit. Give `--prompts` before you choose a variant."
 _ON_FORMATS = "Apple recommends int4 in blocks for the GPU, and palettes (lut4, lut6) for the Neural Engine."
@@ -96,14 +96,14 @@ def compare(
     return report
 
 
-def _with_cost(report: Report, bundle: "Bundle") -> Report:
-    from convert_cli.device import bandwidth, memory
+def _with_cost(report: Report, bundle: "Saved") -> Report:
+    from convert_cli import backends
 
-    cost = DeviceCost(memory.estimate(bundle).total, bandwidth.read_per_token(bundle))
+    cost = DeviceCost(*backends.of(bundle.metadata.settings).cost(bundle))
     return dataclasses.replace(report, variants=(dataclasses.replace(report.variants[0], device=cost),))
 
 
-def _kept(staging: destination.Staging, bundle: "Bundle", report: Report) -> Report:
+def _kept(staging: destination.Staging, bundle: "Saved", report: Report) -> Report:
     from convert_cli.jobs import provenance
 
     provenance.write_card(bundle, report, report.notes)

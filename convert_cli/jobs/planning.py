@@ -6,12 +6,11 @@ from typing import Any
 
 from torch.fx import Graph
 
-from convert_cli import tasks
+from convert_cli import backends, tasks
 from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.errors import ConversionError
 from convert_cli.export import pipeline as exporting
 from convert_cli.export import routers
-from convert_cli.lower import pipeline as lowering
 from convert_cli.precision import measuring, text
 from convert_cli.precision.plan import Repaired, repair
 from convert_cli.progress import Progress
@@ -38,7 +37,7 @@ class Planner:
             self._progress("Exporting with torch.export")
             step = task.step(task.load(self._source, **exporting.IMPLEMENTATIONS), function)
             graph = exporting.export(step, task.interface.functions[function])
-            lowering.check_supported(graph)
+            backends.of(settings).check_supported(graph)
             self._graphs[form] = graph
         return self._graphs[form]
 
@@ -58,8 +57,7 @@ class Planner:
         graph = self.graph(settings, function)
         if (key := (graph, settings.precision)) not in self._plans:
             repaired = self._repaired(graph, settings)
-            # A section then fills at most a quarter of a package in fp16, which leaves little room unused.
-            most_weights = self._settings.max_size and self._settings.max_size // 8
+            most_weights = backends.of(self._settings).most_weights(self._settings)
             plan = exporting.plan(
                 repaired.graph, tasks.of(settings).interface, function, most_weights, repaired.stream_scale
             )

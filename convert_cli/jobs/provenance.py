@@ -12,8 +12,8 @@ from convert_cli import tasks
 from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.jobs import credits, opening, outputs
 from convert_cli.package import filenames
-from convert_cli.package.bundle import Bundle
 from convert_cli.package.metadata import Metadata
+from convert_cli.package.saved import Saved
 from convert_cli.parity import fingerprint, tokenizer_check
 from convert_cli.parity.record import Report
 from convert_cli.presets import Request
@@ -42,7 +42,7 @@ def describe(source: Source, request: Request, settings: Settings, home: Path) -
     )
 
 
-def write_card(bundle: Bundle, report: Report | None, notes: Sequence[str]) -> None:
+def write_card(bundle: Saved, report: Report | None, notes: Sequence[str]) -> None:
     """`report` is None for a package that was not verified. `notes` say how the model was read."""
     outputs.write(filenames.card_of(bundle.path), card.render(bundle.path, bundle.metadata, report, notes).encode())
 

@@ -52,15 +52,16 @@ def verify(
 
     progress("Loading PyTorch and coremltools")
     with noise.libraries(verbose):
+        from convert_cli import backends
         from convert_cli.jobs import opening
         from convert_cli.jobs.verifying import Verification
         from convert_cli.package.bundle import Bundle
         from convert_cli.package.metadata import FORMAT_KEY
-        from convert_cli.runtime import selection
 
-        bundle = Bundle.open(path)
+        backend = backends.at(path)
+        bundle = backend.open(path)
         verification = Verification(bundle, gate_options, given, trust_remote_code, progress)
-        if FORMAT_KEY not in bundle.packages[0].metadata:
+        if isinstance(bundle, Bundle) and FORMAT_KEY not in bundle.packages[0].metadata:
             if not request or reference or save_reference:
                 raise InputError(
                     f"{path} was not made by coreml-convert.",
@@ -68,7 +69,7 @@ def verify(
                 )
             report = verification.as_foreign(opening.open_source(request, trust_remote_code, progress))
         else:
-            selection.choose_runtime(gate_options.runtime, bundle.metadata.settings.ios)
+            backend.choose_runtime(gate_options.runtime, bundle.metadata.settings)
             if reference:
                 report = verification.against_saved(expanded(reference))
             else:

@@ -12,6 +12,7 @@ from convert_cli.errors import InputError
 from convert_cli.jobs import opening, outputs
 from convert_cli.package import filenames
 from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity import advice, fingerprint, foreign, prompts, tokenizer_check
 from convert_cli.parity.gate import Gate
 from convert_cli.parity.record import Failure, Report
@@ -29,7 +30,7 @@ _SAVE_AGAIN = "Verify once with the model, --prompts and --save-reference."
 
 @dataclass(frozen=True)
 class Verification:
-    bundle: Bundle
+    bundle: Saved
     options: GateOptions
     prompts: Sequence[prompts.Prompt]
     trust_remote_code: bool
@@ -67,6 +68,7 @@ class Verification:
         return self._checked(results, faults, (_UNKNOWN_PROMPTS,) if self.prompts and not inputs.prompts else ())
 
     def as_foreign(self, source: Source) -> Report:
+        assert isinstance(self.bundle, Bundle)
         bundle = foreign.recognise(self.bundle, source)
         settings = bundle.metadata.settings
         selection.choose_runtime(self.options.runtime, settings.ios)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.parity.saved_schema import Inputs
@@ -25,7 +25,7 @@ class Gate(ABC, Generic[Probes, Results]):
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> Probes:
         """The inputs that both sides get. This is quick, so that a bad prompt is refused before a conversion."""
 
-    def quick_probes(self, source: Source, probes: Probes, bundle: Bundle) -> Probes | None:
+    def quick_probes(self, source: Source, probes: Probes, bundle: Saved) -> Probes | None:
         """Cheaper probes, on which this package may pass a conversion's gate. It fails only on the whole ones."""
         return None
 
@@ -34,11 +34,11 @@ class Gate(ABC, Generic[Probes, Results]):
         """What PyTorch gives. All the packages of one model share it."""
 
     @abstractmethod
-    def with_weights_of(self, bundle: Bundle, results: Results, source: Source, scratch: Path | None) -> Results:
+    def with_weights_of(self, bundle: Saved, results: Results, source: Source, scratch: Path | None) -> Results:
         """For a compressed package, adds what PyTorch gives with that package's weights."""
 
     @abstractmethod
-    def check(self, bundle: Bundle, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
+    def check(self, bundle: Saved, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
         """Runs the package, and holds it to the limits."""
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Gate(ABC, Generic[Probes, Results]):
         """Saved results, the model's fingerprint and what else they depend on."""
 
     @abstractmethod
-    def saved_for(self, bundle: Bundle, results: Results, tokenizer: Any) -> Results | None:
+    def saved_for(self, bundle: Saved, results: Results, tokenizer: Any) -> Results | None:
         """The saved results that apply to this package, or None if they are for other compressed weights.
 
         `tokenizer` is the one beside the package, or None if that is at fault.

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from convert_cli import backends
 from convert_cli.calls import Runtime
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity import advice, comparison, diagnosis, foreign, replies, results
 from convert_cli.parity import limits as defaults
 from convert_cli.parity.diagnosis import Diagnosis
@@ -17,7 +18,6 @@ from convert_cli.parity.observation import Against, Observation, observe
 from convert_cli.parity.record import Failure, Limits, Report, Variant
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
-from convert_cli.runtime.driver import open_bundle
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.version import __version__
 
@@ -36,7 +36,7 @@ class _Findings:
 
 @torch.no_grad()
 def check(
-    bundle: Bundle,
+    bundle: Saved,
     reference: Reference,
     options: GateOptions,
     progress: Progress,
@@ -47,7 +47,7 @@ def check(
     is_compressed = reference.quantised is not None or (history == "foreign" and settings.weights is not None)
     # The user's limits are those on a compressed package's loss, and otherwise those on rounding.
     limits = defaults.chosen(settings, options, is_compressed)
-    runtime = open_bundle(bundle, options)
+    runtime = backends.of(settings).run(bundle, options)
     if isinstance(bundle, foreign.ForeignBundle):
         runtime, limits = ForeignRuntime(runtime, bundle.interface), bundle.interface.applicable(limits)
     stage = f"Checking {settings.variant} on {'Core ML' if runtime.name == 'coreml' else 'the simulator'}"

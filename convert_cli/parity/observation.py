@@ -10,7 +10,7 @@ import torch
 from convert_cli import tasks
 from convert_cli.calls import Run, Runtime
 from convert_cli.errors import InputError
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity import limits
 from convert_cli.parity.diagnosis import LayerWatch
 from convert_cli.parity.metrics import Metrics, measure
@@ -41,7 +41,7 @@ class Observation:
 
 
 def observe(
-    bundle: Bundle,
+    bundle: Saved,
     runtime: Runtime,
     reference: Reference,
     top_k: int,

@@ -16,21 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convert_cli import backends
 from convert_cli.disk import check_room
-from convert_cli.package import filenames
-from convert_cli.package.bundle import Bundle
-from convert_cli.package.program import Value
+from convert_cli.package.saved import Decoded, Saved
 from convert_cli.parity import reference
 from convert_cli.parity.format_1_origins import possible_origins
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
-from convert_cli.simulator.constants import Constants
 from convert_cli.source import deferred
 from convert_cli.source.deferred import Deferred, Stored
 from convert_cli.source.model import Source
 
 
-def added(plain: Reference, source: Source, bundle: Bundle, progress: Progress, room: Path | None = None) -> Reference:
+def added(plain: Reference, source: Source, bundle: Saved, progress: Progress, room: Path | None = None) -> Reference:
     """`plain`, with the quantised reference if the package is compressed. `room` is where its matrices are written."""
     if not bundle.metadata.weight_errors:
         return plain
@@ -44,20 +42,20 @@ def added(plain: Reference, source: Source, bundle: Bundle, progress: Progress, 
     )
 
 
-def digest(bundle: Bundle) -> str:
+def digest(bundle: Saved) -> str:
     """A hash of the weight files, which tells one compression of a model from another."""
     total = hashlib.sha256()
-    for package in bundle.packages:
-        with (package.path / filenames.WEIGHTS).open("rb") as file:
+    for path in backends.of(bundle.metadata.settings).weight_files(bundle):
+        with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()[:16]
 
 
-def _substitute(model: Any, bundle: Bundle, scratch: Path, progress: Progress) -> None:
-    errors, constants = bundle.metadata.weight_errors, Constants()
-    origins = {path: [origin] for path, origin in bundle.metadata.weight_origins.items()} or possible_origins(bundle)
-    values = {op.outputs[0].name: op.outputs[0] for op in bundle.whole.function().body.ops if op.is_constexpr}
-    check_room(scratch, sum(value.type.bytes for value in values.values()))
+def _substitute(model: Any, bundle: Saved, scratch: Path, progress: Progress) -> None:
+    errors, values = bundle.metadata.weight_errors, backends.of(bundle.metadata.settings).decoded(bundle)
+    origins = {path: [origin] for path, origin in bundle.metadata.weight_origins.items()}
+    origins = origins or possible_origins(bundle.metadata, values)
+    check_room(scratch, sum(math.prod(value.shape) * value.dtype.itemsize for value in values.values()))
     tensors = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
     mean_row = functools.cache(
         lambda name, transposed, width: deferred.mean_row(_matrix(tensors[name], transposed, width))
@@ -67,9 +65,9 @@ def _substitute(model: Any, bundle: Bundle, scratch: Path, progress: Progress) -
     for number, (path, candidates) in enumerate(origins.items()):
         progress("Decoding the compressed weights", number, len(origins))
         value, parameter = values.get(candidates[0].value), tensors.get(candidates[0].parameter)
-        if value is None or not isinstance(parameter, Deferred) or parameter.numel() % (value.type.shape[-1] or 1):
+        if value is None or not isinstance(parameter, Deferred) or parameter.numel() % (value.shape[-1] or 1):
             continue
-        decoded = _decode(value, constants, scratch / str(number))
+        decoded = _decode(value, scratch / str(number))
         for origin in candidates:
             layout = origin.parameter, origin.transposed, decoded.shape[1]
             rows = _matrix(parameter, *layout[1:])[origin.first_row : origin.first_row + len(decoded)]
@@ -82,13 +80,12 @@ def _substitute(model: Any, bundle: Bundle, scratch: Path, progress: Progress) -
         _replace_rows(tensors[name], transposed, width, parts)
 
 
-def _decode(value: Value, constants: Constants, file: Path) -> Tensor:
+def _decode(weight: Decoded, file: Path) -> Tensor:
     """The weight as a matrix that is read from `file`."""
-    weight, dtype = constants.weight(value), torch.float16 if value.type.dtype == "fp16" else torch.float32
     with file.open("wb") as spool:
-        for _, piece in weight.pieces(deferred.PIECE_ELEMENTS):
-            spool.write(piece.to(dtype).contiguous().numpy().data)
-    return Deferred(Stored(file, 0, dtype), (math.prod(weight.shape[:-1]), weight.shape[-1]), torch.float32)
+        for piece in weight.pieces():
+            spool.write(piece.to(weight.dtype).contiguous().numpy().data)
+    return Deferred(Stored(file, 0, weight.dtype), (math.prod(weight.shape[:-1]), weight.shape[-1]), torch.float32)
 
 
 def _matrix(parameter: Tensor, transposed: bool, width: int) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from convert_cli import tasks
 from convert_cli.calls import Runtime
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
 from convert_cli.parity.limits import REPLY_TOKENS
 from convert_cli.parity.metrics import Metrics
 from convert_cli.parity.observation import Against
@@ -23,7 +23,7 @@ _WRITTEN_TOKENS, _READ_BYTES = 1024, 200 * 10**9
 
 
 def collect(
-    against: Against, failed: Collection[str], bundle: Bundle, runtime: Runtime, progress: Progress
+    against: Against, failed: Collection[str], bundle: Saved, runtime: Runtime, progress: Progress
 ) -> tuple[ComparedReply, ...]:
     """`failed` names the probes whose replies broke the limit. The package finishes those first."""
     rows = reply_rows(against.reference.probes)
@@ -36,7 +36,7 @@ def collect(
 
 
 class _Writer:
-    def __init__(self, bundle: Bundle, runtime: Runtime, progress: Progress) -> None:
+    def __init__(self, bundle: Saved, runtime: Runtime, progress: Progress) -> None:
         self._metadata, self._runtime, self._progress = bundle.metadata, runtime, progress
         self._budget = min(_WRITTEN_TOKENS, _READ_BYTES // bundle.bytes)
 

@@ -14,21 +14,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from convert_cli import backends
 from convert_cli.calls import Run, Watcher
-from convert_cli.package import names
-from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Choice, Saved
 from convert_cli.parity.reference import Reference
 from convert_cli.tasks.probes import Probe
-
-# A router's module, and the number of one of the `topk` calls within it. Some choose a group and then an expert.
-Choice = tuple[str, int]
 
 
 class RouterWatch:
     """Collects the experts that the package chooses."""
 
-    def __init__(self, bundle: Bundle, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
-        self._probes, self._runs, self._choices = probes, runs, dict(_choices(bundle))
+    def __init__(self, bundle: Saved, probes: Sequence[Probe], runs: Sequence[Run]) -> None:
+        self._probes, self._runs = probes, runs
+        self._choices = backends.of(bundle.metadata.settings).choices(bundle)
         # The chosen experts as `[tokens, experts]`, by choice and then by run and call.
         self._chosen: dict[Choice, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         # How many times `followed` took the package's choice in place of the reference's own.
@@ -76,17 +74,6 @@ class RouterWatch:
                     table[member, start:stop] = calls[run, call][: stop - start]
             tables[choice] = table[:, span].flatten(0, 1)
         return tables
-
-
-def _choices(bundle: Bundle) -> Iterator[tuple[str, Choice]]:
-    """The values that hold the routers' choices, in any of the package's functions."""
-    for function in bundle.whole.functions.values():
-        counts: Counter[str] = Counter()
-        for indices in (op.outputs[1].name for op in function.body.ops if op.type == "topk"):
-            if routers := [router for router in bundle.metadata.routers if names.is_within(indices, router)]:
-                router = max(routers, key=len)
-                yield indices, (router, counts[router])
-                counts[router] += 1
 
 
 class _Following(TorchFunctionMode):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convert_cli.package import manifest
-from convert_cli.package.bundle import Bundle
+from convert_cli import backends
+from convert_cli.package.saved import Saved
 from convert_cli.parity import drafting, judging, quantised_reference, reference, saved, skipping, spelling, suite
 from convert_cli.parity.gate import BudgetFor, Gate, History
 from convert_cli.parity.prompts import Prompt
@@ -31,9 +31,10 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> tuple[Probe, ...]:
         return suite.build(source, self.task, prompts)
 
-    def quick_probes(self, source: Source, probes: tuple[Probe, ...], bundle: Bundle) -> tuple[Probe, ...] | None:
+    def quick_probes(self, source: Source, probes: tuple[Probe, ...], bundle: Saved) -> tuple[Probe, ...] | None:
         # A recurrent state cannot skip: what it holds late in a text comes from every token before.
-        if not (self.task.can_skip and skipping.suits(bundle.metadata) and manifest.can_rewind(bundle.packages[0])):
+        can_rewind = backends.of(self.task.settings).can_rewind(bundle)
+        if not (self.task.can_skip and skipping.suits(bundle.metadata) and can_rewind):
             return None
         windows = configuration.windows(source.config)
         fills = {probe: skipping.shortened(probe, windows) for probe in probes if probe.name.endswith(FULL_CONTEXT)}
@@ -43,12 +44,10 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
     def reference(self, source: Source, probes: tuple[Probe, ...]) -> Reference:
         return reference.run(source, drafting.with_replies(source, probes, self.task, self.progress), self.progress)
 
-    def with_weights_of(self, bundle: Bundle, results: Reference, source: Source, scratch: Path | None) -> Reference:
+    def with_weights_of(self, bundle: Saved, results: Reference, source: Source, scratch: Path | None) -> Reference:
         return quantised_reference.added(results, source, bundle, self.progress, scratch)
 
-    def check(
-        self, bundle: Bundle, results: Reference, history: History, budget_for: BudgetFor | None = None
-    ) -> Report:
+    def check(self, bundle: Saved, results: Reference, history: History, budget_for: BudgetFor | None = None) -> Report:
         return judging.check(bundle, results, self.options, self.progress, budget_for, history)
 
     def serialise(self, results: Reference, inputs: Inputs) -> bytes:
@@ -58,7 +57,7 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
         results, inputs = saved.load(path, self.task.settings)
         return results, results.fingerprint, inputs
 
-    def saved_for(self, bundle: Bundle, results: Reference, tokenizer: Any) -> Reference | None:
+    def saved_for(self, bundle: Saved, results: Reference, tokenizer: Any) -> Reference | None:
         if tokenizer:
             results = dataclasses.replace(results, continuation=spelling.continuation(tokenizer))
         if not bundle.metadata.weight_errors:

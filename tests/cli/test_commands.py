@@ -156,7 +156,7 @@ def test_a_package_that_the_runtime_cannot_run_is_kept(tiny, cli, monkeypatch):
     def refuse(*arguments):
         raise convert_cli.ConversionError("It cannot run.")
 
-    monkeypatch.setattr("convert_cli.parity.judging.open_bundle", refuse)
+    monkeypatch.setattr("convert_cli.runtime.driver.open_bundle", refuse)
     monkeypatch.setenv("HOME", str(Path.cwd()))
     status, _, errors = cli(tiny("llama", num_hidden_layers=1), "--length", 4, "--output=~/a.mlpackage")
     assert status == 3 and "a.failed.mlpackage" in errors

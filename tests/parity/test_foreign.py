@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import convert_cli
 from convert_cli.errors import InputError
-from convert_cli.parity import judging
 from convert_cli.simulator.simulator import Simulator
 from tests import tiny as checkpoints
 
@@ -95,7 +94,9 @@ def test_a_flexible_package_that_gives_probabilities_and_takes_no_mask(tiny, tmp
     assert convert_cli.verify(package, model=tiny("opt", seed=1, **OPT)).verdict == "fail"
 
     # Core ML is driven call by call, and gives the output under its own name.
-    monkeypatch.setattr(judging, "open_bundle", lambda bundle, _: Simulator(type(bundle.whole).open(package)))
+    monkeypatch.setattr(
+        "convert_cli.runtime.driver.open_bundle", lambda bundle, _: Simulator(type(bundle.whole).open(package))
+    )
     monkeypatch.setattr(Simulator, "name", "coreml")
     (variant,) = convert_cli.verify(package, model=tiny("opt", **OPT)).variants
     assert variant.mean_kl == pytest.approx(report.variants[0].mean_kl, rel=0.5)

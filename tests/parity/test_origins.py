@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from convert_cli import backends
 from convert_cli.assemble.origins import origin_of
 from convert_cli.export.constants import as_weight
 from convert_cli.package.bundle import Bundle
@@ -51,7 +52,8 @@ def test_every_part_finds_its_place(has_origins, split, tiny, tmp_path):
     assert any(origin.transposed and origin.first_row for origin in origins.values())
     if not has_origins:
         vars(bundle)["metadata"] = dataclasses.replace(bundle.metadata, weight_origins={})
-        assert all(origins[path] in possible for path, possible in possible_origins(bundle).items())
+        guesses = possible_origins(bundle.metadata, backends.at(split).decoded(bundle))
+        assert all(origins[path] in possible for path, possible in guesses.items())
     errors = substituted(tiny("gpt2"), bundle, tmp_path)
     for path, origin in origins.items():
         assert errors[origin.parameter] == pytest.approx(bundle.metadata.weight_errors[path], rel=0.1)
