@@ -141,7 +141,8 @@ def _passes(probes: Sequence[Probe]) -> Iterator[tuple[list[int], range]]:
             yield batch, range(len(probes[batch[-1]].ids))
             batch = []
         batch.append(number)
-    yield batch, range(len(probes[batch[-1]].ids))
+    if batch:
+        yield batch, range(len(probes[batch[-1]].ids))
 
 
 @torch.no_grad()
