@@ -61,7 +61,7 @@ def the_start_is_forgotten(monkeypatch):
     class States(stateful_step.States):
         def __init__(self, *given):
             super().__init__(*given)
-            self.windows[0] = CONTEXT - 40
+            self.windows[0] = CONTEXT - 240
 
     monkeypatch.setattr(stateful_step, "States", States)
 
