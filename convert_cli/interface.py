@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 # States whose length is not a multiple of this have failed to load (apple/coremltools#2631).
 STATE_ALIGNMENT = 32
+# The longest axis that the Neural Engine is reported to take (ANEMLL, anemll/models/llama_model.py).
+LONGEST_AXIS = 16_384
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Interface:
     output: str
     # None for a package without states.
     cache: CacheLayout | None = None
+    # Whether the package gets the form that the Neural Engine wants. It needs fixed shapes, and its caller holds any
+    # cache.
+    for_neural_engine: bool = False
 
     @property
     def default_function(self) -> str:

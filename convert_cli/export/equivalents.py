@@ -36,7 +36,8 @@ def _scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor | None, s
 
 
 def _extend(state: Tensor, new: Tensor, begin: Tensor, end: Tensor, oldest: Tensor, span: int) -> Tensor:
-    return functional.pad(new, (0, 0, 0, span - new.shape[2]))
+    earlier = int(begin[2] - oldest[2])
+    return functional.pad(new, (0, 0, earlier, span - earlier - new.shape[2]))
 
 
 _EQUIVALENTS: dict[Any, Callable[..., Any]] = {

@@ -121,5 +121,7 @@ class RoundingTrial:
         starts = self._starts[call]
         if scores.shape[-2] % len(starts) or scores.shape[-1] < len(starts):
             return scores
-        earlier = torch.arange(scores.shape[-1]) < starts.repeat(scores.shape[-2] // len(starts))[:, None]
+        # Empty cache slots may come before the tokens. The first token's key is the first that its query sees.
+        first = (scores.flatten(0, -2)[0] > _HIDDEN).int().argmax()
+        earlier = torch.arange(scores.shape[-1]) < first + starts.repeat(scores.shape[-2] // len(starts))[:, None]
         return scores.masked_fill(earlier, -math.inf)

@@ -20,6 +20,7 @@ from convert_cli.simulator.batched_function import BatchedFunction
 from convert_cli.simulator.batching import PendingCall, pending_calls, sequence_batches
 from convert_cli.simulator.binding import Binder, BoundOp, Frame, run, unknown_ops
 from convert_cli.simulator.constants import Constants
+from convert_cli.simulator.pointwise import as_linear
 from convert_cli.simulator.regions import separated
 from convert_cli.simulator.rounding import rounding, to_tensor
 from convert_cli.simulator.states import State
@@ -36,7 +37,7 @@ class Simulator:
     def __init__(self, package: Package) -> None:
         for function in package.functions.values():
             _refuse_what_cannot_run(function)
-        self.package = separated(package)
+        self.package = as_linear(separated(package))
         self._constants = Constants()
         self._steps: dict[Function, list[BoundOp]] = {}
         self._kept: set[Function] = set()

@@ -20,17 +20,21 @@ _DIRECT_ROWS = 2
 
 @kernel
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    outputs, width = weight.shape
+    """The weight may be the kernel of a 1x1 convolution, which has further axes of size 1."""
+    outputs, width = weight.shape[:2]
     if x.shape[-1] != width:
         raise ValueError(f"rows of {x.shape[-1]} do not fit a weight of shape {list(weight.shape)}")
     if x.is_meta or not x.is_floating_point():
-        return functional.linear(x.double(), weight.whole().double(), None if bias is None else bias.double())
+        return functional.linear(
+            x.double(), weight.whole().flatten(1).double(), None if bias is None else bias.double()
+        )
     rows = x.numel() // width
+    pieces = ((start, piece.flatten(1)) for start, piece in weight.pieces(_READ_ELEMENTS))
     if rows > _DIRECT_ROWS:
-        return streamed(x, (piece for _, piece in weight.pieces(_READ_ELEMENTS)), outputs, bias)
+        return streamed(x, (piece for _, piece in pieces), outputs, bias)
     # A bias is added before the rounding only when the input is a matrix.
     operand = x if bias is None else x.reshape(rows, width)
-    parts = [_direct_linear(operand, piece, bias, start) for start, piece in weight.pieces(_READ_ELEMENTS)]
+    parts = [_direct_linear(operand, piece, bias, start) for start, piece in pieces]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     return result if bias is None else result.view(*x.shape[:-1], outputs)
 
