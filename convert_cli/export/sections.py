@@ -4,14 +4,15 @@ import hashlib
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from convert_cli.export import constants
+from convert_cli.export import constants, neural_engine
 from convert_cli.export.cache import EXTEND
+from convert_cli.export.held_caches import reads_cache
 from convert_cli.export.recurrent import RECALL, STORE
 from convert_cli.export.tracing import LAYER_OUTPUT
 from convert_cli.source.deferred import Deferred
@@ -20,6 +21,7 @@ _STATES = "states."
 
 # Consecutive nodes, the path of their layer, and the layer's result.
 _Run = tuple[list[Node], str | None, Node | None]
+Place = Literal["before", "body", "after"]
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,13 @@ class Section:
     states: tuple[Node, ...]
     outputs: tuple[Node, ...]
     fingerprint: str
+    # In a plan for the Neural Engine, the sections before and after the body are the CPU's.
+    place: Place = "body"
 
     @property
     def is_shared_cache(self) -> bool:
         """Whether it only extends a cache that other sections read. Each package that reads it keeps a copy."""
-        return bool(self.nodes) and self.nodes[0].target is EXTEND and set(self.nodes) <= set(_views(self.nodes[0]))
+        return bool(self.nodes) and reads_cache(self.nodes[0]) and set(self.nodes) <= set(_views(self.nodes[0]))
 
 
 def model_path(path: object) -> str:
@@ -50,17 +54,26 @@ def state_name(node: Node) -> str | None:
     return str(node.target).removeprefix(_STATES) if is_state else None
 
 
-def cut(graph: Graph, most_weights: int | None = None) -> tuple[Section, ...]:
+def cut(graph: Graph, most_weights: int | None = None, for_neural_engine: bool = False) -> tuple[Section, ...]:
     """The first section holds all that needs no weight: sizes, positions, masks and rotary tables.
 
     A run of nodes with more than `most_weights` elements of weights is cut further.
     """
     shared = _merge_equal_nodes(graph)
     free = _weightless(graph)
-    runs = [part for run in list(_runs(graph, shared, free)) for part in _bounded(*run, most_weights) if part[0]]
+    before = [node for node in neural_engine.before_layers(graph) if node not in free] if for_neural_engine else []
+    after = neural_engine.after_layers(graph) if for_neural_engine else []
+    runs = list(_runs(graph, shared, {*free, *before, *after}))
+    runs = [part for run in runs for part in _bounded(*run, most_weights) if part[0]]
     if most_weights:
         runs = [part for run in runs for part in _shared_caches_apart(*run) if part[0]]
-    return tuple(_section(*run) for run in [(_by_first_use(graph, free), None, None), *runs])
+    places: dict[Place, list[_Run]] = {
+        "before": [part for part in _bounded(before, None, None, most_weights) if part[0]],
+        "body": runs,
+        "after": [(after, None, None)] if after else [],
+    }
+    places["before" if for_neural_engine else "body"].insert(0, (_by_first_use(graph, free), None, None))
+    return tuple(_section(*run, place) for place, own in places.items() for run in own)
 
 
 def _weightless(graph: Graph) -> dict[Node, None]:
@@ -118,7 +131,7 @@ def _shared_caches_apart(nodes: list[Node], layer: str | None, hidden: Node | No
     members, taken = set(nodes), set()
     part: list[Node] = []
     for node in nodes:
-        views = [view for view in _views(node) if view in members] if node.target is EXTEND else []
+        views = [view for view in _views(node) if view in members] if reads_cache(node) else []
         if any(user not in members for view in views for user in view.users):
             yield from ((part, None, None), (views, None, None))
             part = []
@@ -131,7 +144,7 @@ def _shared_caches_apart(nodes: list[Node], layer: str | None, hidden: Node | No
 def _views(cache: Node) -> list[Node]:
     """A cache's contents, and the nodes that only lay them out in another order."""
     found = [cache]
-    for node in found:
+    for node in found if cache.target is EXTEND else ():
         found += (user for user in node.users if user.target is torch.ops.aten.permute.default)
     return found
 
@@ -154,7 +167,7 @@ def _merge_equal_nodes(graph: Graph) -> set[Node]:
     for node in list(graph.nodes):
         if node.target is LAYER_OUTPUT:
             layer += 1
-        elif node.op in ("get_attr", "call_function"):
+        elif node.op in ("get_attr", "call_function") and not _transposes_held_cache(node):
             key = _identity(node) if node.op == "get_attr" else (node.target, repr((node.args, node.kwargs)))
             earlier, its_layer = seen.setdefault(key, (node, layer))
             if earlier is not node:
@@ -167,7 +180,13 @@ def _merge_equal_nodes(graph: Graph) -> set[Node]:
     return shared
 
 
-def _runs(graph: Graph, shared: set[Node], free: dict[Node, None]) -> Iterator[_Run]:
+def _transposes_held_cache(node: Node) -> bool:
+    """Each layer keeps its own such op, which then becomes a flag of its product and copies nothing."""
+    source = node.all_input_nodes[0] if node.target is torch.ops.aten.permute.default else None
+    return source is not None and source.target is not EXTEND and reads_cache(source)
+
+
+def _runs(graph: Graph, shared: set[Node], elsewhere: set[Node]) -> Iterator[_Run]:
     """Divides the nodes by layer. What need not be in a layer goes ahead of it, so the first equals the others."""
     span: list[Node] = []
     for node in list(graph.nodes):
@@ -184,12 +203,12 @@ def _runs(graph: Graph, shared: set[Node], free: dict[Node, None]) -> Iterator[_
             yield [member for member in span if member not in inside], None, None
             yield list(inside), path, hidden
             span = []
-        elif node.op == "call_function" and node not in free:
+        elif node.op == "call_function" and node not in elsewhere:
             span.append(node)
     yield span, None, None
 
 
-def _section(nodes: list[Node], layer: str | None, hidden: Node | None) -> Section:
+def _section(nodes: list[Node], layer: str | None, hidden: Node | None, place: Place) -> Section:
     names = {node: f"node {number}" for number, node in enumerate(nodes)}
     groups: dict[str, list[Node]] = {"input": [], "weight": [], "state": []}
     outputs = [node for node in nodes if node is hidden or any(user not in names for user in node.users)]
@@ -211,4 +230,4 @@ def _section(nodes: list[Node], layer: str | None, hidden: Node | None) -> Secti
     ]
     fingerprint = hashlib.sha256(repr((body, [names[node] for node in outputs])).encode()).hexdigest()
     inputs, weights, states = map(tuple, groups.values())
-    return Section(layer, hidden, tuple(nodes), inputs, weights, states, tuple(outputs), fingerprint)
+    return Section(layer, hidden, tuple(nodes), inputs, weights, states, tuple(outputs), fingerprint, place)

@@ -12,14 +12,24 @@ from coreml_patches.rewriting import argument, become, insert, is_call
 aten = torch.ops.aten
 
 MOST_ELEMENTS = 1 << 28
+# Rows share palettes in groups, and a part should hold whole groups.
+_ALIGNMENT = 32
 
 
-def split(graph: Graph, most_elements: int) -> None:
+def split(graph: Graph, most_elements: int, most_rows: int | None = None) -> None:
+    """`most_rows` limits the matrices of projections. A tied embedding is split as its head is."""
     for node in list(graph.nodes):
         table = constants.value(node)
-        if not isinstance(table, torch.Tensor) or table.dim() != 2 or table.numel() <= most_elements:
+        if not isinstance(table, torch.Tensor) or table.dim() != 2 or not table.numel():
             continue
-        rows = math.ceil(len(table) / math.ceil(len(table) / max(1, most_elements // table.shape[1])))
+        most = max(1, most_elements // table.shape[1])
+        if most_rows and any(is_call(user, aten.linear) for user in node.users):
+            most = min(most, most_rows)
+        if len(table) <= most:
+            continue
+        rows = math.ceil(len(table) / math.ceil(len(table) / most))
+        if most >= _ALIGNMENT:
+            rows = min(math.ceil(rows / _ALIGNMENT), most // _ALIGNMENT) * _ALIGNMENT
         parts = {
             start: constants.add(node, table[start : start + rows], f"{node.target}.from_{start}")
             for start in range(0, len(table), rows)

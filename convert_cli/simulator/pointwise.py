@@ -58,12 +58,7 @@ def _rewritten(function: Function) -> Function:
         elif x in in_order and result and op.type == "reshape" and result.type == in_order[x].type:
             ops.append(Op("identity", {"x": (in_order[x],)}, op.outputs))
         else:
-            if (
-                x in products
-                and result
-                and op.type == "transpose"
-                and np.array_equal(op.inputs["perm"][0].data, _TO_ROWS)
-            ):
+            if x in products and result and op.type == "transpose" and np.all(op.inputs["perm"][0].data == _TO_ROWS):
                 in_order[result] = products[x]
             ops.append(op)
     return dataclasses.replace(function, body=dataclasses.replace(function.body, ops=_needed(ops, function)))
