@@ -14,6 +14,14 @@ Watcher = Callable[[int, int, torch.Tensor], None]
 
 
 @dataclass(frozen=True)
+class Repetition:
+    """Asks the simulator to fill these positions of the cache by repeating the `period` positions before them."""
+
+    positions: range
+    period: int
+
+
+@dataclass(frozen=True)
 class Call:
     """One prediction, and the rows of its main output (positions within the call) that the caller wants."""
 
@@ -21,6 +29,8 @@ class Call:
     rows: Sequence[int]
     # None is the package's default function.
     function: str | None = None
+    # It is done before the call.
+    repetition: Repetition | None = None
 
     @property
     def tokens(self) -> int:

@@ -133,7 +133,7 @@ def _passes(probes: Sequence[Probe]) -> Iterator[tuple[list[int], range]]:
     batch: list[int] = []
     for number in sorted(range(len(probes)), key=lambda number: len(probes[number].ids)):
         width = len(probes[number].ids)
-        if gaps := [after for after, _ in probes[number].gaps]:
+        if gaps := [gap.before for gap in probes[number].gaps]:
             yield from (([number], range(*span)) for span in itertools.pairwise((0, *gaps, width)))
             continue
         padding = sum(width - len(probes[other].ids) for other in batch)
@@ -152,8 +152,8 @@ def _forward(model: Any, probes: list[Probe], span: range, cache: Any) -> Any:
     ids = torch.tensor([probe.ids + probe.ids[-1:] * (width - len(probe.ids)) for probe in probes])[:, span]
     mask = torch.tensor([probe.mask or (1,) * (probe.place(width - 1) + 1) for probe in probes])
     try:
-        if span.start:
-            skipping.skip(cache, dict(first.gaps)[span.start])
+        if gap := first.gap_before(span.start):
+            skipping.skip(cache, gap)
             return model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
         return model(input_ids=ids, attention_mask=mask, use_cache=bool(first.gaps))
     except (Error, chunked_attention.CannotChunk):

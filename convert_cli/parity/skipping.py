@@ -1,8 +1,10 @@
 """Reaches the end of a long context without computing every position before it.
 
-Filling the context is most of the gate's work. A stateful package can instead be called at a later position, which
-leaves the keys and values in between as the zeros that its states start with. transformers' cache is given the same
-zeros. Attention then spans the whole context on both sides, with real tokens at its start, its middle and its end.
+Filling the context is most of the gate's work. A stateful package can instead be called at a later position, once the
+cache in between holds copies of the last few keys and values that it wrote. transformers' cache repeats its own in the
+same way. Attention then spans the whole context on both sides, with new tokens at its start, its middle and its end.
+
+Zeros would not do: they draw attention away from the first token, and a trained model then amplifies any rounding.
 """
 
 import dataclasses
@@ -10,18 +12,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from convert_cli.package.metadata import Metadata
-from convert_cli.tasks.probes import Probe
+import torch
+
+from convert_cli.tasks.probes import Gap, Probe
 
 # How many tokens stand at the start, in the middle and at the end. The last of them go in one by one.
 _FIRST, _MIDDLE, _LAST, _SINGLE = 24, 24, 32, 4
+_REPEATED = 16
 # Filling a context of up to this many tokens costs too little to skip.
 _LONGEST_FILLED = 512
-
-
-def suits(metadata: Metadata) -> bool:
-    """Compression's loss is measured on whole texts. Where the keys are shifted, a zero is another key on each side."""
-    return not metadata.weight_errors and all(repair.kind != "shift keys" for repair in metadata.repairs)
 
 
 def shortened(probe: Probe, windows: Sequence[int]) -> Probe | None:
@@ -33,14 +32,17 @@ def shortened(probe: Probe, windows: Sequence[int]) -> Probe | None:
     middle = next((edge for edge in edges if _FIRST <= edge <= size - _LAST - _MIDDLE), size // 2)
     ids = (*probe.ids[:_FIRST], *probe.ids[middle : middle + _MIDDLE], *probe.ids[-_LAST:])
     stops = itertools.accumulate((_FIRST, _MIDDLE, _LAST - _SINGLE, *[1] * _SINGLE))
-    gaps = (_FIRST, middle - _FIRST), (_FIRST + _MIDDLE, size - _LAST - middle - _MIDDLE)
+    # transformers keeps one position less than a sliding window.
+    period = min(_REPEATED, *(window - 1 for window in windows or [size]))
+    gaps = Gap(_FIRST, middle - _FIRST, period), Gap(_FIRST + _MIDDLE, size - _LAST - middle - _MIDDLE, period)
     name = probe.name.replace("full", "end of the")
     return dataclasses.replace(
         probe, name=name, ids=ids, positions=tuple(range(len(ids))), stops=tuple(stops), gaps=gaps
     )
 
 
-def skip(cache: Any, count: int) -> None:
-    """Appends so many positions of zeros to one of transformers' caches."""
-    for layer in (layer for layer in cache.layers if count and layer.is_initialized):
-        layer.update(*(x.new_zeros(*x.shape[:2], count, x.shape[3]) for x in (layer.keys, layer.values)))
+def skip(cache: Any, gap: Gap) -> None:
+    """Extends one of transformers' caches across the gap."""
+    places = torch.arange(gap.count) % gap.period - gap.period
+    for layer in (layer for layer in cache.layers if layer.is_initialized):
+        layer.update(layer.keys[:, :, places], layer.values[:, :, places])

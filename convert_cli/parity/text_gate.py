@@ -32,9 +32,11 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
         return suite.build(source, self.task, prompts)
 
     def quick_probes(self, source: Source, probes: tuple[Probe, ...], bundle: Saved) -> tuple[Probe, ...] | None:
-        # A recurrent state cannot skip: what it holds late in a text comes from every token before.
-        can_rewind = backends.of(self.task.settings).can_rewind(bundle)
-        if not (self.task.can_skip and skipping.suits(bundle.metadata) and can_rewind):
+        backend, settings = backends.of(self.task.settings), self.task.settings
+        # What a recurrent state holds comes from every token before, and compression's loss is measured on real text.
+        if not (self.task.can_skip and backend.can_rewind(bundle)) or bundle.metadata.weight_errors:
+            return None
+        if backend.choose_runtime(self.options.runtime, settings) != "simulator":
             return None
         windows = configuration.windows(source.config)
         fills = {probe: skipping.shortened(probe, windows) for probe in probes if probe.name.endswith(FULL_CONTEXT)}

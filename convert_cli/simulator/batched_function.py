@@ -142,6 +142,9 @@ def _segments(steps: Sequence[BoundOp]) -> list[_Segment]:
 
 def _run_segment(segment: _Segment, pending: PendingCall, observe: Callable[[PendingCall, BoundOp], None]) -> None:
     frame = pending.frame
+    if repetition := pending.call.repetition:
+        for state in segment.states:
+            frame[state].repeat(repetition)
     for step in segment.steps:
         step.execute(frame)
         observe(pending, step)

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from convert_cli.calls import Repetition
 from convert_cli.package.program import Block, Op, Value
 from convert_cli.package.value_types import ELEMENTS, ValueType
 from convert_cli.simulator.rounding import to_tensor
@@ -32,6 +34,15 @@ class State:
             if data.shape != self._type.shape:
                 raise ValueError(f"data of shape {list(data.shape)} does not fill {self._type}")
             self._tensor = data.clone()
+
+    def repeat(self, repetition: Repetition) -> None:
+        """Rows hold the layers' caches, which a batch of calls fills in turn, so only those not yet done are copied."""
+        (rows,), positions = self.read(), repetition.positions
+        source = rows[:, positions.start - repetition.period : positions.start]
+        target = rows[:, positions.start : positions.stop]
+        order = torch.arange(len(positions)) % repetition.period
+        for row in (source[:, :1] != target[:, :1]).flatten(1).any(1).nonzero().flatten().tolist():
+            target[row] = source[row, order]
 
     def clear(self) -> None:
         self._tensor = None

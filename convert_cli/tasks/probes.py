@@ -13,6 +13,16 @@ COMPARED = 128
 
 
 @dataclass(frozen=True)
+class Gap:
+    """Positions of the context that get no token. The cache there repeats the `period` positions before them."""
+
+    # The index among a probe's tokens of the one that follows, which begins a call.
+    before: int
+    count: int
+    period: int
+
+
+@dataclass(frozen=True)
 class Probe:
     name: str
     ids: tuple[int, ...]
@@ -29,12 +39,14 @@ class Probe:
     prompt: str | None = None
     # The position of the prompt's last token, once PyTorch's reply follows it in `ids`.
     reply_start: int | None = None
-    # Positions of the context that get no token. Each is the index of the call's first token after them, and how many.
-    gaps: tuple[tuple[int, int], ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
     def place(self, index: int) -> int:
         """The position in the context of one of `ids`."""
-        return index + sum(count for after, count in self.gaps if after <= index)
+        return index + sum(gap.count for gap in self.gaps if gap.before <= index)
+
+    def gap_before(self, index: int) -> Gap | None:
+        return next((gap for gap in self.gaps if gap.before == index), None)
 
     @property
     def prompt_positions(self) -> tuple[int, ...]:

@@ -1,15 +1,16 @@
 """The default package: it takes any number of new tokens, and a mask whose width tells how many came before."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from convert_cli.calls import Call, Feed
+from convert_cli.calls import Call, Feed, Repetition
 from convert_cli.interface import CacheLayout, Input, Interface
 from convert_cli.settings import Settings
 from convert_cli.tasks.cached import CachedTask
-from convert_cli.tasks.probes import Caller
+from convert_cli.tasks.probes import Caller, Probe
 from convert_cli.tasks.task import TOKENS, integers
 from convert_cli.tasks.text import LOGITS
 
@@ -48,6 +49,14 @@ class Stateful(CachedTask):
         from convert_cli.export.stateful_step import StatefulStep
 
         return StatefulStep(model, self.size, self.settings.last_logits)
+
+    def calls(self, probe: Probe) -> list[Call]:
+        calls = super().calls(probe)
+        for gap in probe.gaps:
+            number, end = probe.stops.index(gap.before) + 1, probe.place(gap.before) + (probe.caller == "swift")
+            repetition = Repetition(range(end - gap.count, end), gap.period)
+            calls[number] = dataclasses.replace(calls[number], repetition=repetition)
+        return calls
 
     def call(self, caller: Caller, ids: Sequence[int], earlier: int, rows: Sequence[int]) -> Call:
         return Call(feed(caller, ids, earlier), rows)

@@ -22,7 +22,7 @@ class TextTask(Task):
     purpose = GENERATION
     # The kinds of app that call it. The last reaches the furthest into the cache.
     callers: Sequence[Caller] = ()
-    # Whether a call may come after positions that got no token, and then finds zeros in their place in the cache.
+    # Whether its calls can cross the gaps of a probe.
     can_skip = False
 
     @abstractmethod

@@ -74,6 +74,6 @@ def test_a_fault_that_shows_only_late_fails_and_is_reported_on_the_whole_text(fa
 
 
 def test_a_model_that_cannot_skip_passes_on_the_whole_text(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(skipping, "skip", lambda cache, count: cache.no_such_method())
+    monkeypatch.setattr(skipping, "skip", lambda cache, gap: cache.no_such_method())
     done = convert_cli.convert(tiny("llama", num_hidden_layers=1), output=tmp_path / "a.mlpackage", context=CONTEXT)
     assert done.passed and FULL in probes_of(done.report)
