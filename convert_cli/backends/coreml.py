@@ -112,11 +112,16 @@ class CoreML(Backend[Bundle]):
         constants = Constants()
 
         def pieces(value: Value) -> Iterator[torch.Tensor]:
-            return (piece for _, piece in constants.weight(value).pieces(PIECE_ELEMENTS))
+            return (piece.reshape(-1, *shape(value)[1:]) for _, piece in constants.weight(value).pieces(PIECE_ELEMENTS))
+
+        def shape(value: Value) -> tuple[int, ...]:
+            """The kernel of a 1x1 convolution is a matrix with two further axes."""
+            sizes = tuple(size or 0 for size in value.type.shape)
+            return sizes[:2] if sizes[2:] == (1, 1) else sizes
 
         return {
             value.name: Decoded(
-                tuple(value.type.shape),  # type: ignore[arg-type]
+                shape(value),
                 torch.float16 if value.type.dtype == "fp16" else torch.float32,
                 partial(pieces, value),
             )
