@@ -16,6 +16,7 @@ from convert_cli.export import (
     empties,
     expert_products,
     masks,
+    neural_engine,
     scans,
     sections,
     tables,
@@ -71,10 +72,13 @@ def plan(
     function: str | None = None,
     most_weights: int | None = None,
     stream_scale: float = 1.0,
+    most_rows: int | None = None,
 ) -> Plan:
-    """Cuts the graph, changing it in place. `most_weights` limits the number of weights in a section."""
-    tables.split(graph, min(tables.MOST_ELEMENTS, most_weights or tables.MOST_ELEMENTS))
-    cut = sections.cut(graph, most_weights)
+    """Cuts the graph, changing it in place. `most_weights` limits a section, and `most_rows` a projection."""
+    tables.split(graph, min(tables.MOST_ELEMENTS, most_weights or tables.MOST_ELEMENTS), most_rows)
+    if interface.for_neural_engine:
+        neural_engine.rewrite(graph)
+    cut = sections.cut(graph, most_weights, interface.for_neural_engine)
     inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
     declared = interface.functions[function or interface.default_function]
     return Plan(interface, inputs, declared, graph.output_node().all_input_nodes[0], cut, stream_scale)

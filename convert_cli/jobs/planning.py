@@ -11,6 +11,7 @@ from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.errors import ConversionError
 from convert_cli.export import pipeline as exporting
 from convert_cli.export import routers
+from convert_cli.interface import LONGEST_AXIS
 from convert_cli.precision import measuring, text
 from convert_cli.precision.plan import Repaired, repair
 from convert_cli.progress import Progress
@@ -58,8 +59,10 @@ class Planner:
         if (key := (graph, settings.precision)) not in self._plans:
             repaired = self._repaired(graph, settings)
             most_weights = backends.of(self._settings).most_weights(self._settings)
+            # The plan for calibration must have the same matrices, so this too goes by the packages' form.
+            most_rows = LONGEST_AXIS if tasks.of(self._settings).interface.for_neural_engine else None
             plan = exporting.plan(
-                repaired.graph, tasks.of(settings).interface, function, most_weights, repaired.stream_scale
+                repaired.graph, tasks.of(settings).interface, function, most_weights, repaired.stream_scale, most_rows
             )
             self._plans[key] = plan, repaired.repairs
         return self._plans[key]
