@@ -29,6 +29,12 @@ class Measure:
         """A NaN meets no limit."""
         return self.limit is None or (value <= self.limit if self.kind == "error" else value >= self.limit)
 
+    def breach(self, value: float) -> str:
+        """Why a value that the limit does not allow fails."""
+        digits = 9 if self.kind == "similarity" else 3
+        side = "over" if self.kind == "error" else "under"
+        return f"{self.heading} {value:.{digits}g} is {side} the limit of {self.limit:.9g}"
+
     def total(self, values: Sequence[float]) -> float:
         """The figure for a whole package: the mean of a share, and otherwise the worst probe's."""
         if any(map(math.isnan, values)):
