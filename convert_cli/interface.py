@@ -14,6 +14,8 @@ class Input:
     dtype: str
     # A flexible size is given as its least and its greatest value.
     shape: tuple[int | tuple[int, int], ...]
+    # If the flexible size takes only a few values, these are they.
+    lengths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

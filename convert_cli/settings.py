@@ -127,6 +127,8 @@ class GateOptions:
     min_argmax_agreement: Fraction = None
     tie_margin: Fraction = None
     max_reply_gap: Fraction = None
+    min_cosine: Fraction = None
+    min_order: Fraction = None
 
     def __post_init__(self) -> None:
         validate(self)

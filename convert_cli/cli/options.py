@@ -123,6 +123,10 @@ gate = _all(
     ),
     click.option("--min-argmax-agreement", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
     click.option("--min-top-k-overlap", type=float, metavar="X", help="Limit from 0 to 1, ties excused."),
+    click.option("--min-cosine", type=float, metavar="X", help="Limit on each embedding's cosine with PyTorch's."),
+    click.option(
+        "--min-order", type=float, metavar="X", help="Limit from 0 to 1 on the order of neighbours or of documents."
+    ),
     click.option("--tie-margin", type=float, metavar="X", help="A tie, as a fraction of the logits' spread."),
     click.option(
         "--max-reply-gap",

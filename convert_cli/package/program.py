@@ -85,7 +85,12 @@ class Function:
 
     @property
     def main_output(self) -> Value | None:
-        """The widest output that has a row for each token. Packages from other tools may have further outputs."""
+        """The widest output that has a row for each token. Packages from other tools may have further outputs.
+
+        A package that answers with one vector, `[1, width]`, has that alone.
+        """
+        if [len(value.type.shape) for value in self.body.outputs] == [2]:
+            return self.body.outputs[0]
         by_token = (value for value in self.body.outputs if len(value.type.shape) == 3)
         return max(by_token, key=lambda value: value.type.shape[-1] or math.inf, default=None)
 

@@ -6,7 +6,10 @@ Each position keeps 128 logits: at least its 64 largest, its smallest, the next 
 import dataclasses
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -20,7 +23,7 @@ from convert_cli.settings import Settings
 from convert_cli.source.checkpoint import refuse_lfs_pointer
 from convert_cli.tasks.probes import Probe
 
-_KEY = "coreml-convert.reference"
+KEY = "coreml-convert.reference"
 _FIELDS = ("logits", "log_sum_exp", "spread", "ids")
 _QUANTISED = "twin."
 _KEPT, _SPREAD, _DECODED, _PIECE = 128, 62, 8, 64
@@ -41,7 +44,7 @@ def serialise(reference: Reference, settings: Settings, inputs: Inputs) -> bytes
         "tokens": {token: reference.decode(token) for token in sorted(named)},
         "inputs": inputs,
     }
-    return safetensors.torch.save(tensors, {_KEY: json.dumps(Header.model_validate(header).model_dump())})
+    return safetensors.torch.save(tensors, {KEY: json.dumps(Header.model_validate(header).model_dump())})
 
 
 def _tensors(reference: Reference) -> dict[str, torch.Tensor]:
@@ -60,22 +63,27 @@ def _tensors(reference: Reference) -> dict[str, torch.Tensor]:
 
 
 def load(path: Path, settings: Settings) -> tuple[Reference, Inputs]:
+    with opened(path, tasks.of(settings).flags) as (stored, tensors):
+        header = Header.model_validate(stored)
+        quantised = _results(header, tensors, _QUANTISED) if _QUANTISED in header.sets else None
+        return dataclasses.replace(_results(header, tensors, ""), quantised=quantised), header.inputs
+
+
+@contextmanager
+def opened(path: Path, form: str) -> Iterator[tuple[dict[str, Any], dict[str, torch.Tensor]]]:
+    """The header and the tensors of any gate's file. What cannot be read from them is reported as damage."""
     try:
         refuse_lfs_pointer(path)
         with safetensors.safe_open(path, "pt") as file:
-            stored = json.loads((file.metadata() or {})[_KEY])
+            stored = json.loads((file.metadata() or {})[KEY])
             if stored["format"] > FORMAT:
                 raise InputError(
                     f"{path} has format {stored['format']}, and this version reads up to format {FORMAT}.",
                     "Upgrade coreml-convert.",
                 )
-            header, tensors = Header.model_validate(stored), file.get_tensors()
-        if header.form != tasks.of(settings).flags:
-            raise InputError(
-                f"{path} is for a package with {header.form}, not {tasks.of(settings).flags}.", _SAVE_AGAIN
-            )
-        quantised = _results(header, tensors, _QUANTISED) if _QUANTISED in header.sets else None
-        return dataclasses.replace(_results(header, tensors, ""), quantised=quantised), header.inputs
+            if stored["form"] != form:
+                raise InputError(f"{path} is for a package with {stored['form']}, not {form}.", _SAVE_AGAIN)
+            yield stored, file.get_tensors()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:

@@ -34,6 +34,9 @@ class OutputHead:
     @staticmethod
     def find(graph: Graph) -> "OutputHead | None":
         (node,), factor, is_linear = graph.output_node().all_input_nodes, 1.0, True
+        # One vector for a whole text, such as an embedding, is no set of logits to be shifted.
+        if node.meta["val"].dim() < 3:
+            return None
         while not (is_call(node, aten.linear) and matrix_of(node)):
             sources = [x for x in node.all_input_nodes if nodes.is_float(x) and not nodes.is_constant(x)]
             if len(sources) != 1:

@@ -110,6 +110,8 @@ class BatchedFunction:
 
     def _wanted_rows(self, pending: PendingCall) -> Frame:
         inputs = {value: get(pending.frame) for value, get in self._head_inputs.items()}
+        # An output of one vector is one row.
+        inputs = {value: tensor[:, None] if tensor.dim() == 2 else tensor for value, tensor in inputs.items()}
         tokens = max(tensor.shape[1] for tensor in inputs.values())
         rows = torch.tensor(list(pending.call.rows), dtype=torch.long)
         return {value: tensor[:1].expand(1, tokens, -1)[:, rows] for value, tensor in inputs.items()}

@@ -1,4 +1,4 @@
-"""Reads a model's config, and refuses a model that is not a plain decoder before its weights are fetched."""
+"""Reads a model's config, and refuses a model that cannot be converted before its weights are fetched."""
 
 import inspect
 from typing import Any
@@ -12,12 +12,19 @@ from convert_cli.source.checkpoint import read_json
 from convert_cli.source.location import Location
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
-_OTHER_HEADS = ("ForQuestionAnswering", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
-_DECODERS_ONLY = "Only decoders (causal language models) can be converted."
+# A model with one of these heads is loaded with it. A task then recognises the model, or `require_no_head` refuses it.
+_TEXT_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_CONVERTIBLE = "Causal language models, embedding models, rerankers and text classifiers can be converted."
+CAUSAL = "AutoModelForCausalLM"
+# As embedding models, these encoder-decoders are their encoder alone.
+WITH_OWN_ENCODER = ("t5", "mt5", "umt5")
 
 
-def read(location: Location, trust_remote_code: bool) -> tuple[Any, quantised.Scheme | None]:
-    """The config of the unquantised model, and how the stored weights are quantised."""
+def read(location: Location, trust_remote_code: bool, loader: str | None = None) -> tuple[Any, quantised.Scheme | None]:
+    """The config of the unquantised model, and how the stored weights are quantised.
+
+    `loader` names the class of transformers that loads the model, if other files than the config decide that.
+    """
     path = location.folder / "config.json"
     if not path.is_file():
         if any(location.folder.glob("*.gguf")) or location.name.lower().endswith("gguf"):
@@ -27,36 +34,63 @@ def read(location: Location, trust_remote_code: bool) -> tuple[Any, quantised.Sc
     scheme = quantised.scheme(raw, str(location))
 
     kind = raw.get("model_type")
-    brings_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
-    if kind not in configuration_auto.CONFIG_MAPPING_NAMES and not (brings_code and trust_remote_code):
-        if brings_code:
-            raise InputError(
-                f"{location} needs the Python code in its repository.", "Read that code, then pass --trust-remote-code."
-            )
+    loader = loader or auto_class(raw.get("architectures"))
+    brings_code, is_known = loader in raw.get("auto_map", {}), kind in configuration_auto.CONFIG_MAPPING_NAMES
+    # An embedding model's own code often takes the causal mask off a type that transformers knows.
+    if brings_code and not trust_remote_code and not (is_known and loader == CAUSAL):
+        raise InputError(
+            f"{location} needs the Python code in its repository.", "Read that code, then pass --trust-remote-code."
+        )
+    if not is_known and not brings_code:
         raise InputError(f"transformers does not know the model type {kind!r} of {location}.")
     try:
         config = AutoConfig.from_pretrained(location.folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise InputError(f"transformers rejects the config of {location}: {error}") from error
 
+    if loader == CAUSAL:
+        _check_decoder(config, location, brings_code and trust_remote_code)
+    elif config.is_encoder_decoder and not (loader == "AutoModel" and kind in WITH_OWN_ENCODER):
+        raise InputError(f"{location} is an encoder-decoder ({kind}).", _CONVERTIBLE)
+    _forget_hardware(config)
+    return config, scheme
+
+
+def auto_class(architectures: Any) -> str:
+    """The class of transformers that loads a model with the head that it was saved with."""
+    saved = [str(name) for name in architectures] if isinstance(architectures, list) else []
+    return next((f"AutoModel{head}" for head in _TEXT_HEADS for name in saved if name.endswith(head)), CAUSAL)
+
+
+def require_no_head(config: Any, location: Location) -> None:
+    """Refuses a model with a head that is not a language model's."""
+    if auto_class(config.architectures) != CAUSAL:
+        raise InputError(f"{location} is a {config.architectures[0]}, which predicts no tokens.", _CONVERTIBLE)
+
+
+def _check_decoder(config: Any, location: Location, has_own_code: bool) -> None:
+    kind = config.model_type
     if str(kind).endswith("_assistant"):
         raise InputError(
             f"{location} is a draft model ({kind}), which runs only on another model's cache.", "Convert that model."
         )
-    for head in (name for name in config.architectures or () if name.endswith(_OTHER_HEADS)):
-        raise InputError(f"{location} is a {head}, which predicts no tokens.", _DECODERS_ONLY)
+    for head in (name for name in config.architectures or () if name.endswith("ForImageClassification")):
+        raise InputError(f"{location} is a {head}, which predicts no tokens.", _CONVERTIBLE)
     if config.is_encoder_decoder:
-        raise InputError(f"{location} is an encoder-decoder ({kind}).", _DECODERS_ONLY)
+        raise InputError(f"{location} is an encoder-decoder ({kind}).", _CONVERTIBLE)
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
-        raise InputError(f"{location} is an encoder ({kind}).", _DECODERS_ONLY)
+        raise InputError(
+            f"{location} is an encoder ({kind}), saved bare or as a masked language model. It has no classifier, "
+            "and no modules.json to say how its tokens are pooled into an embedding.",
+            "Convert a model that was fine-tuned from it. If it is an embedding model already, save it with "
+            "sentence-transformers and the pooling that it was trained with.",
+        )
     is_known = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_only_a_wrapper(config)
-    if not is_known and not (brings_code and trust_remote_code):
-        raise InputError(f"{location} is not a causal language model ({kind}).", _DECODERS_ONLY)
+    if not is_known and not has_own_code:
+        raise InputError(f"{location} is not a causal language model ({kind}).", _CONVERTIBLE)
     if is_only_a_wrapper(config):
         _check_wrapper(config, location)
-    _forget_hardware(config)
-    return config, scheme
 
 
 def is_only_a_wrapper(config: Any) -> bool:
@@ -74,12 +108,12 @@ def _check_wrapper(config: Any, location: Location) -> None:
     kind, text = config.model_type, config.get_text_config()
     has_own_decoder = text.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[kind].endswith("Diffusion"):
-        raise InputError(f"{location} is a diffusion model ({kind}), which predicts no next token.", _DECODERS_ONLY)
+        raise InputError(f"{location} is a diffusion model ({kind}), which predicts no next token.", _CONVERTIBLE)
     if not hasattr(text, "vocab_size") or (needs_images(config) and not has_own_decoder):
-        raise InputError(f"{location} cannot run on text alone ({kind}).", _DECODERS_ONLY)
+        raise InputError(f"{location} cannot run on text alone ({kind}).", _CONVERTIBLE)
     # PaliGemma is told where its prompt ends, and a package has no input for that.
     if getattr(text, "use_bidirectional_attention", None) is True:
-        raise InputError(f"{location} reads its prompt in both directions ({kind}).", _DECODERS_ONLY)
+        raise InputError(f"{location} reads its prompt in both directions ({kind}).", _CONVERTIBLE)
 
 
 def needs_images(wrapper_config: Any) -> bool:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from convert_cli.errors import InputError
@@ -12,15 +13,20 @@ from convert_cli.source import configuration, deferred
 from convert_cli.source.quantised import Quantised
 
 _LORA_FACTOR = re.compile(r"\.lora_(embedding_)?[ABab]\b")
+_POOLER = re.compile(r"pooler\.")
 _OF_THE_DECODER = re.compile(r"(model\.)?(language_model|text_model|lm_head)\.")
 
 
-def skeleton(config: Any, trust_remote_code: bool, label: str) -> Any:
-    """The model without values."""
+def skeleton(config: Any, trust_remote_code: bool, label: str, loader: str = configuration.CAUSAL) -> Any:
+    """The model without values. `loader` names the class of transformers that builds it."""
     is_wrapper, text = configuration.is_only_a_wrapper(config), config.get_text_config()
     auto = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
     try:
         with torch.device("meta"):
+            if loader != configuration.CAUSAL:
+                is_encoder = loader == "AutoModel" and config.model_type in configuration.WITH_OWN_ENCODER
+                auto = getattr(transformers, "AutoModelForTextEncoding" if is_encoder else loader)
+                return auto.from_config(config, trust_remote_code=trust_remote_code)
             try:
                 if not (is_wrapper and configuration.needs_images(config)):
                     return auto.from_config(config, trust_remote_code=trust_remote_code)
@@ -32,6 +38,12 @@ def skeleton(config: Any, trust_remote_code: bool, label: str) -> Any:
     except Exception as error:
         reason = " ".join(str(error).split())
         raise InputError(f"transformers cannot build {label}. {type(error).__name__}: {reason}") from error
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and MPNet number a text's positions from just after the padding token's id."""
+    tables = (module for name, module in model.named_modules() if name.endswith("embeddings.position_embeddings"))
+    return next((at + 1 for table in tables if (at := getattr(table, "padding_idx", None)) is not None), 0)
 
 
 def placeholder(shape: Any) -> torch.Tensor:
@@ -75,7 +87,9 @@ def load(like: Any, weights: dict[str, torch.Tensor], implementations: dict[str,
 
 def _check(model: Any, found: dict[str, Any], label: str) -> None:
     """transformers fills a missing or misshapen weight at random, and the gate would then agree with the package."""
-    missing, unused = sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
+    # An embedding model is often saved without BERT's own pooler, whose result it never uses.
+    missing = sorted(name for name in found["missing_keys"] if model.base_model is not model or not _POOLER.match(name))
+    unused = sorted(found["unexpected_keys"])
     mend = "Check that config.json and the weights belong together."
     if factor := next(filter(_LORA_FACTOR.search, unused), None):
         raise InputError(

@@ -6,9 +6,9 @@ import io
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx2
@@ -45,6 +45,10 @@ class Location:
         if not self.hub_id:
             return Location(self.folder.resolve().parent)
         return locate(self.hub_id, self.revision, with_code, progress, posixpath.dirname(self.subfolder or "") or None)
+
+    def inside(self, path: PurePosixPath) -> "Location":
+        subfolder = str(PurePosixPath(self.subfolder or "", path)) if path.parts else self.subfolder
+        return replace(self, folder=self.folder / path, subfolder=subfolder)
 
     def find(self, name: str, progress: Progress) -> Path | None:
         if (self.folder / name).is_file():
@@ -88,8 +92,10 @@ def _snapshot(model: str, revision: str | None, with_code: bool, subfolder: str 
         model,
         revision=revision,
         allow_patterns=[inside + kind for kind in kinds],
-        # Named chat templates are the only descriptions that lie in a folder of their own.
-        ignore_patterns=[f"{inside}*/{kind}" for kind in kinds if kind != "*.jinja"],
+        # Named chat templates lie in a folder of their own, and so do sentence-transformers' modules, as in 1_Pooling.
+        ignore_patterns=[
+            f"{inside}{folder}/{kind}" for kind in kinds if kind != "*.jinja" for folder in ("[!0-9]*", "?[!_]*")
+        ],
         tqdm_class=_bar(f"Finding {model}", progress),
     )
     with _explained(model, revision):

@@ -12,7 +12,18 @@ import torch
 from convert_cli.errors import InputError
 from convert_cli.progress import Progress, silent
 from convert_cli.settings import NO_BASE
-from convert_cli.source import checkpoint, configuration, deferred, loading, merging, mlx, names, quantised
+from convert_cli.source import (
+    checkpoint,
+    configuration,
+    deferred,
+    loading,
+    merging,
+    mlx,
+    names,
+    quantised,
+    sentence_files,
+    sentence_layers,
+)
 from convert_cli.source import tokenizer as tokenizers
 from convert_cli.source.adapter import Adapter
 from convert_cli.source.location import Location, locate
@@ -36,6 +47,9 @@ class Source:
     quantisation: quantised.Scheme | None
     # The base's number of tokens, if the adapter changed it. `config` has the adapter's.
     base_vocabulary: int | None
+    # What sentence-transformers saved beside the model, and the name of the class of transformers that loads it.
+    sentence: sentence_files.SentenceFiles | None
+    loader: str
 
     @staticmethod
     def open(
@@ -53,18 +67,20 @@ class Source:
         find = partial(locate, with_code=trust_remote_code, progress=progress)
         location = find(model, revision, subfolder=subfolder)
         progress("Reading the model")
-        adapter = None if base == NO_BASE else Adapter.at(location, bool(base), progress)
+        sentence = sentence_files.read(location, progress)
+        inner, loader = (sentence.location, sentence.auto_class) if sentence else (location, None)
+        adapter = None if base == NO_BASE else Adapter.at(inner, bool(base), progress)
         if not adapter:
             if base not in (None, NO_BASE):
                 raise InputError(f"{location} holds no adapter, so it has no base.", "Leave out --base.")
-            holder = location
+            holder = inner
         elif base:
             # The model beside the adapter is at the adapter's own revision and subfolder.
             holder = location if base == str(location) and not base_revision else find(base, base_revision)
         else:
             holder = adapter.named_base(trust_remote_code, progress)
         try:
-            config, quantisation = configuration.read(holder, trust_remote_code)
+            config, quantisation = configuration.read(holder, trust_remote_code, loader)
         except quantised.Quantised as error:
             if not adapter:
                 raise
@@ -73,12 +89,14 @@ class Source:
                 "Give --base with the unquantised model that this base was made from.",
             ) from error
         text, base_vocabulary = config.get_text_config(), None
-        if adapter and (size := merging.vocabulary(adapter, loading.skeleton(config, trust_remote_code, str(holder)))):
+        loader = loader or configuration.auto_class(config.architectures)
+        skeleton = partial(loading.skeleton, config, trust_remote_code, str(holder), loader)
+        if adapter and (size := merging.vocabulary(adapter, skeleton())):
             base_vocabulary, text.vocab_size = text.vocab_size, size
         vocabulary = (
             find(tokenizer, tokenizer_revision)
             if tokenizer
-            else tokenizers.place_for(location, holder, trust_remote_code, progress)
+            else tokenizers.place_for(inner, holder, trust_remote_code, progress)
         )
         options = {"subfolder": subfolder, "base": base, "tokenizer": tokenizer}
         return Source(
@@ -93,6 +111,8 @@ class Source:
             given=frozenset(name for name, value in options.items() if value),
             quantisation=quantisation,
             base_vocabulary=base_vocabulary,
+            sentence=sentence,
+            loader=loader,
         )
 
     @property
@@ -110,7 +130,8 @@ class Source:
 
     @property
     def position_limit(self) -> int | None:
-        return configuration.position_limit(self.config)
+        limit = configuration.position_limit(self.config)
+        return limit and limit - loading.first_position(self._skeleton)
 
     @property
     def _generation_configs(self) -> list[Path]:
@@ -146,11 +167,12 @@ class Source:
     @cached_property
     def weights(self) -> dict[str, torch.Tensor]:
         """Decoded if they are quantised, under their stored names and without the adapter."""
-        return quantised.decoded(checkpoint.tensors(self._files), self.quantisation, str(self.base))
+        own = quantised.decoded(checkpoint.tensors(self._files), self.quantisation, str(self.base))
+        return own | sentence_layers.weights(self.sentence, self.progress)
 
     @cached_property
     def _skeleton(self) -> Any:
-        return loading.skeleton(self.config, self.trust_remote_code, str(self.base))
+        return loading.skeleton(self.config, self.trust_remote_code, str(self.base), self.loader)
 
     @cached_property
     def _plain_weights(self) -> dict[str, torch.Tensor]:
@@ -171,6 +193,8 @@ class Source:
             model = merging.merged(self.adapter, load, self._plain_weights, self._skeleton, self.base_vocabulary)
         else:
             model = load(self._plain_weights)
+        if self.sentence:
+            model.add_module(sentence_layers.NAME, sentence_layers.build(self.sentence, self.weights))
         # Without a head of its own, a model multiplies by its embedding.
         head = getattr(model.get_output_embeddings() or model.get_input_embeddings(), "weight", None)
         if isinstance(head, deferred.Deferred):

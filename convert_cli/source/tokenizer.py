@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,7 @@ def save(tokenizer: Any, config: Any, source: Path, destination: Path) -> None:
                 shutil.copyfile(source / name, destination / name)
     else:
         tokenizer.save_pretrained(destination, save_jinja_files=False)
+    _keep_texts_whole(destination / "tokenizer.json")
     saved = read_json(destination / settings.name)
     # Some versions of transformers note there the paths that the tokenizer was loaded from.
     kept = {key: value for key, value in saved.items() if not key.endswith(("_file", "name_or_path"))}
@@ -110,6 +112,15 @@ def save(tokenizer: Any, config: Any, source: Path, destination: Path) -> None:
         object_hook=lambda entry: entry | {"_name_or_path": ""} if "_name_or_path" in entry else entry,
     )
     (destination / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
+
+
+def _keep_texts_whole(file: Path) -> None:
+    """One that was saved after training may cut and pad texts. transformers ignores that, and other libraries obey."""
+    # The tokenizers library writes these two first. The rest of the file can be tens of megabytes.
+    with suppress(FileNotFoundError), file.open("rb") as opened:
+        if re.search(rb'"(truncation|padding)":\s*\{', opened.read(1024)):
+            whole = read_json(file) | {"truncation": None, "padding": None}
+            file.write_text(json.dumps(whole, ensure_ascii=False), encoding="utf-8")
 
 
 def embedding_rows(folder: Path) -> int | None:
@@ -135,16 +146,10 @@ def encode(
     keys = {name: value for name, value in (template_keys or {}).items() if value is not None}
     if isinstance(prompt, str) and keys:
         raise InputError(f"{label} is plain text, and {min(keys)!r} belongs to a chat.", "Give it as messages.")
-    try:
-        json.dumps([prompt, keys], ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{label} is not valid Unicode: it holds the lone surrogate {error.object[error.start]!a}.",
-            "That is half of a character, or a byte that is not UTF-8. Remove it, or write the whole character.",
-        ) from error
+    check_unicode([prompt, keys], label)
     try:
         apply = None if isinstance(prompt, str) else chat.template(tokenizer, prompt, keys, label)
-        if most_tokens and _is_far_longer(tokenizer, apply(tokenize=False) if apply else str(prompt), most_tokens):
+        if most_tokens and far_longer_start(tokenizer, apply(tokenize=False) if apply else str(prompt), most_tokens):
             raise InputError(
                 f"{label} has more than {2 * most_tokens} tokens, and the package holds {most_tokens}.", "Shorten it."
             )
@@ -153,6 +158,21 @@ def encode(
         raise
     except Exception as error:
         raise InputError(f"The tokenizer rejects {label}: {error}") from error
+    check_ids(tokenizer, ids, label, embedding_rows)
+    return ids
+
+
+def check_unicode(content: Any, label: str) -> None:
+    try:
+        json.dumps(content, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{label} is not valid Unicode: it holds the lone surrogate {error.object[error.start]!a}.",
+            "That is half of a character, or a byte that is not UTF-8. Remove it, or write the whole character.",
+        ) from error
+
+
+def check_ids(tokenizer: Any, ids: list[int], label: str, embedding_rows: int | None) -> None:
     if not ids:
         raise InputError(f"{label} has no tokens.", "Give some text.")
     if embedding_rows and (unknown := max(ids)) >= embedding_rows:
@@ -161,14 +181,13 @@ def encode(
             f"embedding has only {embedding_rows} rows.",
             "The token was added to the tokenizer and not to the model. Leave it out.",
         )
-    return ids
 
 
-def _is_far_longer(tokenizer: Any, text: str, most_tokens: int) -> bool:
-    """Tokenises ever longer beginnings of the text. A whole line of megabytes would take gigabytes."""
+def far_longer_start(tokenizer: Any, text: str, most_tokens: int) -> str | None:
+    """A beginning of the text that has over twice `most_tokens`. A whole line of megabytes would take gigabytes."""
     size = 16 * most_tokens + 4096
     while size < len(text):
         if len(tokenizer.encode(text[:size])) > 2 * most_tokens + 64:
-            return True
+            return text[:size]
         size *= 2
-    return False
+    return None

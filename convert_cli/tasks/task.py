@@ -30,6 +30,8 @@ class Task(ABC):
     # The option that says how many tokens the package holds, and its default.
     size_option: ClassVar[str]
     default_size: ClassVar[int]
+    # What the Hub files such a model under.
+    pipeline_tag: ClassVar[str] = "text-generation"
     # What suits the processor that it is meant for.
     compute_units: ClassVar[str] = "cpu-and-gpu"
     precisions: ClassVar[Sequence[str]] = PRECISIONS

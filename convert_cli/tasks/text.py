@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from convert_cli.calls import Call, Feed
 from convert_cli.progress import Progress
-from convert_cli.settings import GENERATION, GateOptions
+from convert_cli.settings import GENERATION, GateOptions, Settings
 from convert_cli.tasks.probes import Caller, Probe, ProbeText
 from convert_cli.tasks.task import Task
 
 if TYPE_CHECKING:
     from convert_cli.parity.text_gate import TextGate
+    from convert_cli.source.model import Source
 
 # swift-transformers looks for this name.
 LOGITS = "logits"
@@ -46,6 +47,12 @@ class TextTask(Task):
     @abstractmethod
     def reply_stops(self, probe: Probe, end: int) -> tuple[int, ...]:
         """Where the calls of a probe end, once a reply has made it `end` tokens long."""
+
+    def fitted(self, source: "Source") -> Settings:
+        from convert_cli.source import configuration
+
+        configuration.require_no_head(source.config, source.base)
+        return super().fitted(source)
 
     def gate(self, options: GateOptions, progress: Progress) -> "TextGate":
         from convert_cli.parity.text_gate import TextGate

@@ -166,7 +166,7 @@ DAMAGE = {
     ),
     "model.layers.3.input_layernorm.weight, which its config leaves unused": configured(num_hidden_layers=3),
     "q_proj.bias, which": reweighted(lambda x: x.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)})),
-    "predicts no tokens": configured(architectures=["LlamaForSequenceClassification"]),
+    "predicts no tokens": configured(architectures=["LlamaForTokenClassification"]),
     "has shape [3], not [64]": reweighted(lambda x: x.update({"model.norm.weight": torch.ones(3)})),
     "model.norm.weight holds nan": reweighted(lambda x: x["model.norm.weight"].fill_(torch.nan)),
 }
