@@ -4,6 +4,7 @@ import difflib
 import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from convert_cli.errors import InputError
@@ -56,7 +57,7 @@ def _checked(name: str, annotation: Any, value: object) -> Any:
     from pydantic import ValidationError
 
     try:
-        return _adapter(annotation).validate_python(value, strict=True)
+        return _adapter(annotation).validate_python(str(value) if isinstance(value, Path) else value, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         expected = _EXPECTED.get(first["type"], "of another form").format(**first.get("ctx", {}))
