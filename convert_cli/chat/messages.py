@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from convert_cli.errors import InputError
-from convert_cli.textfile import read_text
+from convert_cli.images import parts
+from convert_cli.images.files import ImageFile
+from convert_cli.textfile import expanded, read_text
 
 Given = str | Path | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -42,8 +44,12 @@ class History:
     def awaits_reply(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] not in ("assistant", *_INSTRUCTIONS)
 
-    def plus(self, role: str, content: str) -> "History":
-        return replace(self, messages=(*self.messages, {"role": role, "content": content}))
+    @property
+    def images(self) -> list[ImageFile]:
+        return parts.images_of(self.messages)
+
+    def plus(self, role: str, text: str, images: Sequence[ImageFile] = ()) -> "History":
+        return replace(self, messages=(*self.messages, {"role": role, "content": parts.asking(text, images)}))
 
     def without_oldest_turn(self) -> "History | None":
         """A turn runs from one message of the user's to the next. None if only the last is left."""
@@ -52,16 +58,17 @@ class History:
         return replace(self, messages=kept + self.messages[starts[0] :]) if starts else None
 
 
-def _loaded(given: Given) -> tuple[Any, str]:
+def _loaded(given: Given) -> tuple[Any, str, Path]:
+    """The content, what errors call it, and the folder that the paths of its images start from."""
     if not isinstance(given, str | Path):
-        return given, "`messages`"
+        return given, "`messages`", Path()
     try:
-        return json.loads(read_text(Path(given), _MOST_BYTES)), str(given)
+        return json.loads(read_text(Path(given), _MOST_BYTES)), str(given), expanded(given).parent
     except (ValueError, RecursionError) as error:
         raise InputError(f"{given} is not one JSON value: {error}.", _SHAPES) from error
 
 
-def _checked(content: Any, label: str) -> History:
+def _checked(content: Any, label: str, folder: Path) -> History:
     keys = dict(content) if isinstance(content, Mapping) else {"messages": content}
     messages = keys.pop("messages", None)
     if not isinstance(messages, list | tuple) or not messages:
@@ -70,4 +77,4 @@ def _checked(content: Any, label: str) -> History:
         has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
         if not has_role or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
             raise InputError(f"Message {number} of {label} needs a role and its content.", _SHAPES)
-    return History(tuple(map(dict, messages)), keys)
+    return History(tuple(parts.with_files(message, label, folder, {}) for message in messages), keys)

@@ -4,16 +4,19 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from convert_cli.errors import InputError
+from convert_cli.images import parts
+from convert_cli.images.files import ImageFile
 from convert_cli.parity.passages import PASSAGES
-from convert_cli.textfile import read_text
+from convert_cli.textfile import expanded, read_text
 
 MOST_BYTES = 8 << 20
-MOST_PROMPTS = 5_000
+MOST_PROMPTS, MOST_IMAGES = 5_000, 64
 # Any text may hold a shorter prompt by chance.
 _LEAST_SHARED = 32
 
@@ -34,7 +37,11 @@ class Prompt:
     def text(self) -> str:
         """Of a chat, the last message."""
         content = self.content if isinstance(self.content, str) else self.content[-1].get("content") or ""
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return content if isinstance(content, str) else parts.described(content)
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [] if isinstance(self.content, str) else parts.images_of(self.content)
 
     @property
     def is_answered(self) -> bool:
@@ -43,7 +50,8 @@ class Prompt:
 
 def digest(prompts: Sequence[Prompt]) -> str:
     """Tells whether a file's prompts have changed. Their order and the file's layout do not count."""
-    entries = sorted(json.dumps([prompt.content, prompt.template_keys], sort_keys=True) for prompt in prompts)
+    dump = partial(json.dumps, sort_keys=True, default=lambda image: image.digest)
+    entries = sorted(dump([prompt.content, prompt.template_keys]) for prompt in prompts)
     return hashlib.sha256("".join(entries).encode()).hexdigest()[:16]
 
 
@@ -57,13 +65,26 @@ def read(file: str | Path | None) -> list[Prompt]:
     if len(lines) > MOST_PROMPTS:
         raise InputError(f"{path} holds {len(lines):,} prompts, and the limit is {MOST_PROMPTS:,}.", "Split the file.")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return [Prompt(number, *_parse(line, f"{path}, line {number},")) for number, line in lines]
+        return _with_images([Prompt(number, *_parse(line, f"{path}, line {number},")) for number, line in lines], path)
     if all(_RECORD.fullmatch(line.strip()) for _, line in lines):
         raise InputError(
             f"{path} looks like JSON Lines, and its name says plain text.",
             'Name it .jsonl. To use such lines as they are, wrap each in {"text": ...}.',
         )
     return [Prompt(number, line.strip()) for number, line in lines]
+
+
+def _with_images(prompts: list[Prompt], path: Path) -> list[Prompt]:
+    """Reads the images that the chats name. Their paths start from the folder of the file."""
+    result, known = [], dict[ImageFile, ImageFile]()
+    for prompt in prompts:
+        if not isinstance(prompt.content, str):
+            label, folder = f"{path}, line {prompt.line},", expanded(path).parent
+            prompt = replace(prompt, content=[parts.with_files(one, label, folder, known) for one in prompt.content])
+        if len(known) > MOST_IMAGES:
+            raise InputError(f"{path} shows more than the limit of {MOST_IMAGES} images.", "Split the file.")
+        result.append(prompt)
+    return result
 
 
 def check_held_out(prompts: Sequence[Prompt], calibration: str) -> None:
