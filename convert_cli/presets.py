@@ -32,7 +32,7 @@ _FLAT = "Each key takes one value, and [tensor_formats] maps patterns in quotes 
 SOURCE_KEYS = ("subfolder", "base", "tokenizer")
 _TEXT_KEYS = ("model", "description", "revision", *SOURCE_KEYS, "prompts", "calibration")
 _TUNING = ("calibration", "bits", "tensor_formats")
-_SETTINGS = [name for name in names(Settings) if name != "purpose"]
+_SETTINGS = [name for name in names(Settings) if name not in ("purpose", "image_recipe")]
 _KEYS = tuple(dict.fromkeys([*_TEXT_KEYS, *_SETTINGS, *_TUNING, *names(GateOptions)]))
 
 

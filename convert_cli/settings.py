@@ -7,6 +7,7 @@ from typing import Annotated
 from annotated_types import Ge, Le
 
 from convert_cli.errors import InputError
+from convert_cli.images.recipe import Recipe
 from convert_cli.validation import OneOf, suggestion, validate
 
 # The iOS whose Core ML each target has, and that Core ML's specification version.
@@ -64,14 +65,25 @@ class Settings:
     static: bool = False
     # In bytes. It makes the output a folder of packages.
     max_size: int | None = None
-    # What the model is for. It is read from the model's files, and is not an option.
+    # It too makes a folder. An image takes at most `image_tokens`, or else what the model's processor gives it.
+    images: bool = False
+    image_tokens: Annotated[int, Ge(1)] | None = None
+    # These are read from the model's files, and are not options: what the model is for, and how it takes images.
     purpose: str = GENERATION
+    image_recipe: Recipe | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_size", _bytes(self.max_size))
         validate(self)
         if self.static and self.precision != "fp16":
             raise InputError("--static makes an fp16 package.", "Leave out fp32. --no-static overrides a preset.")
+        if self.images and (self.static or self.length or not self.has_states):
+            raise InputError(
+                "--images makes a stateful package of flexible shapes.",
+                "It needs ios18 or later, and no --length or --static. --no-static overrides a preset.",
+            )
+        if self.image_tokens and not (self.images or self.image_recipe):
+            raise InputError("--image-tokens belongs to --images.", "Give both, or neither.")
         if self.context and self.length:
             raise InputError(
                 "--context and --length exclude each other.",
@@ -90,6 +102,11 @@ class Settings:
     def has_states(self) -> bool:
         """Whether the target has them."""
         return self.ios >= 18
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether the output is a folder of packages with a manifest."""
+        return bool(self.max_size) or self.images
 
     @property
     def tokens(self) -> int:

@@ -50,7 +50,7 @@ def convert(
         raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
     given = prompts.read(request.gate.prompts) if verify else None
     request.check_compression([request.settings], given)
-    is_split = bool(request.settings.max_size)
+    is_split = request.settings.is_folder
     default = request.name + (filenames.SPLIT_SUFFIX if is_split else filenames.SUFFIX)
     path = expanded(output or default)
 

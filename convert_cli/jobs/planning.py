@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.fx import Graph
 
 from convert_cli import backends, tasks
@@ -29,6 +30,9 @@ class Planner:
         self._text = read_text(Path(str(calibration)), MOST_CALIBRATION_BYTES) if has_text else ""
         self._graphs: dict[Any, Graph] = {}
         self._plans: dict[Any, tuple[exporting.Plan, tuple[Repair, ...]]] = {}
+        self.companions = {
+            name: Planner(source, own, None, progress) for name, own in tasks.of(settings).companions.items()
+        }
 
     def graph(self, settings: Settings, function: str | None = None) -> Graph:
         """As exported. Without `function`, it is that of the package's default function."""
@@ -76,7 +80,13 @@ class Planner:
     def _measurements(self) -> measuring.Measurements:
         task = tasks.of(tasks.of(self._settings).for_measuring(text.BUDGET))
         graph = self.graph(task.settings)
-        length = task.fixed_call_length or measuring.call_length(graph, task.size)
-        return measuring.measure(
-            graph, task.first_feed, length, self._settings.tokens, self._source, self._text, self._progress
-        )
+        measured, context = measuring.Measurements(), self._settings.tokens
+        if task.takes_text:
+            length = task.fixed_call_length or measuring.call_length(graph, task.size)
+            measured = measuring.measure(
+                graph, task.first_feed, length, context, self._source, self._text, self._progress
+            )
+        outputs = [np.asarray(planner._measurements.output) for planner in self.companions.values()]
+        if feed := task.sample_feed(outputs):
+            measuring.measure_sample(graph, feed, context, task.takes_text, measured, self._progress)
+        return measured

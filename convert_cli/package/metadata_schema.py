@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from convert_cli.images.recipe import Recipe
+
 FORMAT = 2
 PREFIX = "coreml-convert."
 RECORD_KEY = PREFIX + "record"
@@ -30,7 +32,10 @@ class StoredSettings(_Stored):
     last_logits: bool = False
     static: bool = False
     max_size: int | None = None
+    images: bool = False
+    image_tokens: int | None = None
     purpose: str = "generation"
+    image_recipe: Recipe | None = None
 
 
 class StoredRepair(_Stored):

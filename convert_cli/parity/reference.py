@@ -133,7 +133,8 @@ def _passes(probes: Sequence[Probe]) -> Iterator[tuple[list[int], range]]:
     batch: list[int] = []
     for number in sorted(range(len(probes)), key=lambda number: len(probes[number].ids)):
         width = len(probes[number].ids)
-        if gaps := [gap.before for gap in probes[number].gaps]:
+        gaps = [gap.before for gap in probes[number].gaps]
+        if gaps or probes[number].other_inputs:
             yield from (([number], range(*span)) for span in itertools.pairwise((0, *gaps, width)))
             continue
         padding = sum(width - len(probes[other].ids) for other in batch)
@@ -155,7 +156,8 @@ def _forward(model: Any, probes: list[Probe], span: range, cache: Any) -> Any:
         if gap := first.gap_before(span.start):
             skipping.skip(cache, gap)
             return model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
-        return model(input_ids=ids, attention_mask=mask, use_cache=bool(first.gaps))
+        more = first.other_inputs(ids) if first.other_inputs else {}
+        return model(input_ids=ids, attention_mask=mask, use_cache=bool(first.gaps), **more)
     except (Error, chunked_attention.CannotChunk):
         raise
     except Exception as error:

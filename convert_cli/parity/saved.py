@@ -30,7 +30,10 @@ _KEPT, _SPREAD, _DECODED, _PIECE = 128, 62, 8, 64
 _SAVE_AGAIN = "Save it again with `convert verify --save-reference`."
 
 
-def serialise(reference: Reference, settings: Settings, inputs: Inputs) -> bytes:
+def serialise(
+    reference: Reference, settings: Settings, inputs: Inputs, more: dict[str, torch.Tensor] | None = None
+) -> bytes:
+    """`more` are a task's own tensors, which it reads back itself."""
     sets = {"": reference} | ({_QUANTISED: reference.quantised} if reference.quantised else {})
     tensors = {prefix + name: tensor for prefix, results in sets.items() for name, tensor in _tensors(results).items()}
     best = [tensors[f"{prefix}ids"][:, :_DECODED].flatten().tolist() for prefix in sets]
@@ -44,7 +47,13 @@ def serialise(reference: Reference, settings: Settings, inputs: Inputs) -> bytes
         "tokens": {token: reference.decode(token) for token in sorted(named)},
         "inputs": inputs,
     }
+<<<<<<< Updated upstream
     return safetensors.torch.save(tensors, {KEY: json.dumps(Header.model_validate(header).model_dump())})
+=======
+    return safetensors.torch.save(
+        tensors | (more or {}), {_KEY: json.dumps(Header.model_validate(header).model_dump())}
+    )
+>>>>>>> Stashed changes
 
 
 def _tensors(reference: Reference) -> dict[str, torch.Tensor]:

@@ -49,6 +49,11 @@ class _Suite:
     def of_prompts(self, prompts: Sequence[Prompt]) -> Iterator[Probe]:
         size, total = self._size, 0
         for prompt in prompts:
+            if prompt.images:
+                raise InputError(
+                    f"The prompt on line {prompt.line} shows an image, and the package takes none.",
+                    "Convert with --images.",
+                )
             label, rows = f"the prompt on line {prompt.line}", probe_tokens.vocabulary_size(self._source)
             ids = encode(
                 self._source.tokenizer,

@@ -21,6 +21,8 @@ from coreml_patches.rewriting import argument, is_call
 aten = torch.ops.aten
 
 _HIDDEN = -1e8
+# An image has thousands of patches, so the trial takes only so many of its queries as give about this many scores.
+_MOST_SCORES = 1 << 20
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -84,12 +86,21 @@ class RoundingTrial:
         """`starts` is `[calls, tokens]`: where the text of each token begins."""
         self.attention, self.interpreter, self.values, self._starts = attention, interpreter, values, starts
         self.keys = interpreter.of(attention.keys, values)
+        self._stride = 1
+        if (
+            attention.is_fused
+            and starts.shape[1] == 1 == argument(attention.softmax, "attn_mask").meta["val"].shape[-2]
+        ):
+            # An odd stride does not stay in one column of the image.
+            self._stride = attention.queries.meta["val"].shape[:-1].numel() * self.keys[0].shape[-2] // _MOST_SCORES | 1
         self.probabilities = self._probabilities(self.keys, exact, exact)
 
     def result(self) -> Sequence[Tensor]:
         """The value of the softmax's node, or of the fused op."""
         if not self.attention.is_fused:
             return self.probabilities
+        if self._stride > 1:
+            return self.interpreter.evaluate(self.attention.softmax, self.values)
         values = self.interpreter.of(argument(self.attention.softmax, "value"), self.values)
         return list(map(torch.matmul, self.probabilities, values))
 
@@ -102,7 +113,7 @@ class RoundingTrial:
 
     def _probabilities(self, keys: Sequence[Tensor], queries: Rounding, scores: Rounding) -> list[Tensor]:
         attention, interpreter = self.attention, self.interpreter
-        rows = list(map(queries, interpreter.of(attention.queries, self.values)))
+        rows = [queries(x[..., :: self._stride, :]) for x in interpreter.of(attention.queries, self.values)]
         if attention.is_fused:
             # Core ML's op has only the usual scale, so the lowering applies any other to the queries.
             scale = rows[0].shape[-1] ** -0.5

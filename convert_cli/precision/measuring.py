@@ -41,6 +41,8 @@ class Measurements:
     # By the key of the softmax or of the fused op.
     attention: dict[Key, Errors] = field(default_factory=dict)
     offset: Offset | None = None
+    # What a graph without a language model's head gave for its sample.
+    output: Tensor | None = None
 
 
 def call_length(graph: Graph, most: int) -> int:
@@ -70,6 +72,21 @@ def measure(
     return measurements
 
 
+@torch.no_grad()
+def measure_sample(
+    graph: Graph, inputs: Mapping[str, Any], context: int, has_head: bool, known: Measurements, progress: Progress
+) -> None:
+    """Adds one call whose inputs are not plain text, such as an image."""
+    one_text = text.PackedCall((0,), (0,))
+    sample = _Pass(graph, [one_text], lambda _: inputs, context, known, has_head)
+    sample.run(lambda share: progress("Measuring ranges", share, 1))
+
+
+def _widened(x: Tensor) -> Tensor:
+    """The graph computes in fp32, whatever the package takes."""
+    return x.float() if x.is_floating_point() else x
+
+
 def _embedding_table(graph: Graph) -> Tensor | None:
     lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
     return next((constants.value(table) for table in map(matrix_of, lookups) if table), None)
@@ -77,16 +94,22 @@ def _embedding_table(graph: Graph) -> Tensor | None:
 
 class _Pass:
     def __init__(
-        self, graph: Graph, calls: Sequence[text.PackedCall], feed: Feed, context: int, measurements: Measurements
+        self,
+        graph: Graph,
+        calls: Sequence[text.PackedCall],
+        feed: Feed,
+        context: int,
+        measurements: Measurements,
+        has_head: bool = True,
     ) -> None:
         self._context, self._run_ends = context, [long_runs.run_ends(call.ids) for call in calls]
         self._measurements, self._interpreter = measurements, Interpreter(len(calls))
-        self._keys, self._head = ranges.keys(graph), OutputHead.find(graph)
+        self._keys, self._head = ranges.keys(graph), OutputHead.find(graph) if has_head else None
         self._attentions = {found.softmax: found for found in attention.find(graph)}
         self._starts = torch.tensor([call.starts for call in calls])
         feeds = [feed(call.ids) for call in calls]
         self._values: dict[Node, Sequence[Any]] = {
-            node: [torch.from_numpy(inputs[node.target]) for inputs in feeds]
+            node: [_widened(torch.from_numpy(inputs[node.target])) for inputs in feeds]
             for node in graph.find_nodes(op="placeholder")
         }
         # An attention computes its own scores, which `RoundingTrial` judges in place of their range.
@@ -108,6 +131,7 @@ class _Pass:
             if node.target is LAYER_OUTPUT:
                 self._values = {x: held for x, held in self._values.items() if any(user > node for user in x.users)}
                 advance(number / len(self._nodes))
+        self._measurements.output = self._values[node.graph.output_node().all_input_nodes[0]][0]
 
     def _evaluate(self, node: Node) -> Sequence[Any]:
         if node.target is SCAN:

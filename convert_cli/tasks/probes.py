@@ -1,9 +1,9 @@
 """A probe is a text that the gate feeds both PyTorch and a package, with the positions at which it compares them."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 # Apple's Llama 3.1 article, swift-transformers, and an app that drives a static package.
 Caller = Literal["apple", "swift", "static"]
@@ -40,6 +40,10 @@ class Probe:
     # The position of the prompt's last token, once PyTorch's reply follows it in `ids`.
     reply_start: int | None = None
     gaps: tuple[Gap, ...] = ()
+    # From a tensor of its ids, what else PyTorch's model is given, such as images. Such a probe is run alone.
+    other_inputs: Callable[[Any], dict[str, Any]] | None = field(default=None, compare=False)
+    # The relative error with which those inputs reach the package, from another package that ran before it.
+    input_error: float = 0.0
 
     def place(self, index: int) -> int:
         """The position in the context of one of `ids`."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -36,6 +36,8 @@ class Task(ABC):
     compute_units: ClassVar[str] = "cpu-and-gpu"
     precisions: ClassVar[Sequence[str]] = PRECISIONS
     weight_formats: ClassVar[Sequence[str]] = WEIGHT_FORMATS
+    # A package that takes no text has its ranges measured on `sample_feed` alone.
+    takes_text: ClassVar[bool] = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.size = settings, settings.tokens
@@ -65,6 +67,15 @@ class Task(ABC):
     @abstractmethod
     def gate(self, options: GateOptions, progress: Progress) -> "Gate[Any, Any]":
         """What supplies the probes, the reference and the metric for such a package."""
+
+    @property
+    def companions(self) -> Mapping[str, Settings]:
+        """The packages of other tasks that go in this one's folder, by their names there."""
+        return {}
+
+    def sample_feed(self, companions: Sequence[np.ndarray]) -> Feed | None:
+        """A call to measure ranges on, besides text. It gets the output of each companion for its own such call."""
+        return None
 
     def load(self, source: "Source", **implementations: str) -> Any:
         """The model that `step` takes."""

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from convert_cli.calls import Call, Feed
 from convert_cli.progress import Progress
@@ -12,8 +12,12 @@ from convert_cli.tasks.probes import Caller, Probe, ProbeText
 from convert_cli.tasks.task import Task
 
 if TYPE_CHECKING:
+<<<<<<< Updated upstream
     from convert_cli.parity.text_gate import TextGate
     from convert_cli.source.model import Source
+=======
+    from convert_cli.parity.gate import Gate
+>>>>>>> Stashed changes
 
 # swift-transformers looks for this name.
 LOGITS = "logits"
@@ -48,6 +52,7 @@ class TextTask(Task):
     def reply_stops(self, probe: Probe, end: int) -> tuple[int, ...]:
         """Where the calls of a probe end, once a reply has made it `end` tokens long."""
 
+<<<<<<< Updated upstream
     def fitted(self, source: "Source") -> Settings:
         from convert_cli.source import configuration
 
@@ -55,6 +60,9 @@ class TextTask(Task):
         return super().fitted(source)
 
     def gate(self, options: GateOptions, progress: Progress) -> "TextGate":
+=======
+    def gate(self, options: GateOptions, progress: Progress) -> "Gate[Any, Any]":
+>>>>>>> Stashed changes
         from convert_cli.parity.text_gate import TextGate
 
         return TextGate(self, options, progress)
