@@ -47,13 +47,7 @@ def serialise(
         "tokens": {token: reference.decode(token) for token in sorted(named)},
         "inputs": inputs,
     }
-<<<<<<< Updated upstream
-    return safetensors.torch.save(tensors, {KEY: json.dumps(Header.model_validate(header).model_dump())})
-=======
-    return safetensors.torch.save(
-        tensors | (more or {}), {_KEY: json.dumps(Header.model_validate(header).model_dump())}
-    )
->>>>>>> Stashed changes
+    return safetensors.torch.save(tensors | (more or {}), {KEY: json.dumps(Header.model_validate(header).model_dump())})
 
 
 def _tensors(reference: Reference) -> dict[str, torch.Tensor]:
