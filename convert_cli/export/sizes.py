@@ -35,11 +35,11 @@ def check_guards(inputs: list[Node], points: Iterable[tuple[int, ...]]) -> None:
     for point in points:
         if not all(results := evaluate(*point)):
             condition = printed[[bool(result) for result in results].index(False)]
-            for name, meaning in zip(names, ["tokens", "slots", *["window"] * (len(inputs) - 2)], strict=True):
+            for name, meaning in zip(names, ["tokens", "slots", *["window"] * len(inputs)], strict=False):
                 condition = condition.replace(name, meaning)
+            given = f"{point[0]} new tokens in {point[1]} slots" if len(point) > 1 else f"{point[0]} tokens"
             raise ConversionError(
-                f"The model's code was traced assuming {condition}, "
-                f"which is false for {point[0]} new tokens in {point[1]} slots.",
+                f"The model's code was traced assuming {condition}, which is false for {given}.",
                 FIXED_INSTEAD,
             )
 

@@ -22,7 +22,9 @@ _LEAST_SHARED = 32
 
 # Keys that only label a line for its owner.
 _LABELS = ("id", "metadata")
-_RECORD = re.compile(r'\{.*"(text|prompt|messages)"\s*:.*\}')
+# A reranker takes a query with each document, and an embedding model may have named prompts.
+_BESIDE_TEXT = ("query", "prompt_name")
+_RECORD = re.compile(r'\{.*"(text|prompt|document|messages)"\s*:.*\}')
 _SHAPES = 'Each line is a string, {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
@@ -115,7 +117,7 @@ def _parse(line: str, where: str) -> tuple[str | list[dict[str, Any]], dict[str,
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where} is not a whole JSON value.", _SHAPES) from error
     if isinstance(entry, dict):
-        given = [key for key in ("text", "prompt", "messages") if key in entry]
+        given = [key for key in ("text", "prompt", "document", "messages") if key in entry]
         if len(given) > 1:
             raise InputError(f"{where} has both {given[0]!r} and {given[1]!r}.", "Keep the one prompt that is meant.")
         others = {key: value for key, value in entry.items() if key not in (*given, *_LABELS) and value is not None}
@@ -123,9 +125,9 @@ def _parse(line: str, where: str) -> tuple[str | list[dict[str, Any]], dict[str,
     is_chat = isinstance(entry, list) and all(map(_is_message, entry))
     if not entry or not (is_chat or isinstance(entry, str)):
         raise InputError(f"{where} does not hold one prompt.", _SHAPES)
-    if others and not is_chat:
+    if not is_chat and (unknown := [key for key in others if key not in _BESIDE_TEXT]):
         raise InputError(
-            f"{where} has the key {next(iter(others))!r}, and only a chat's keys can reach the model.",
+            f"{where} has the key {unknown[0]!r}, and only a chat's keys can reach the model.",
             "Remove it, or give the prompt as messages.",
         )
     return entry, others
