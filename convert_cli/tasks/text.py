@@ -12,12 +12,8 @@ from convert_cli.tasks.probes import Caller, Probe, ProbeText
 from convert_cli.tasks.task import Task
 
 if TYPE_CHECKING:
-<<<<<<< Updated upstream
-    from convert_cli.parity.text_gate import TextGate
-    from convert_cli.source.model import Source
-=======
     from convert_cli.parity.gate import Gate
->>>>>>> Stashed changes
+    from convert_cli.source.model import Source
 
 # swift-transformers looks for this name.
 LOGITS = "logits"
@@ -52,17 +48,13 @@ class TextTask(Task):
     def reply_stops(self, probe: Probe, end: int) -> tuple[int, ...]:
         """Where the calls of a probe end, once a reply has made it `end` tokens long."""
 
-<<<<<<< Updated upstream
     def fitted(self, source: "Source") -> Settings:
         from convert_cli.source import configuration
 
         configuration.require_no_head(source.config, source.base)
         return super().fitted(source)
 
-    def gate(self, options: GateOptions, progress: Progress) -> "TextGate":
-=======
     def gate(self, options: GateOptions, progress: Progress) -> "Gate[Any, Any]":
->>>>>>> Stashed changes
         from convert_cli.parity.text_gate import TextGate
 
         return TextGate(self, options, progress)
