@@ -46,9 +46,13 @@ def with_replies(source: Source, probes: Sequence[Probe], task: TextTask, progre
         progress("Writing PyTorch's replies", number, len(batches))
         # The reference's pass predicts the last token anyway.
         steps = max(lengths[probe] for probe in batch) - 1
-        drafts = _generate(model, [prompts[probe] for probe in batch], steps, source.stop_ids)
+        texts, stops, more = [prompts[probe] for probe in batch], source.stop_ids, {}
+        if batch[0].other_inputs:
+            # A further placeholder would have no features, so it ends the reply.
+            stops, more = (*stops, model.config.image_token_id), batch[0].other_inputs(torch.tensor(texts))
+        drafts = _generate(model, texts, steps, stops, more)
         for probe, draft in zip(batch, drafts, strict=True):
-            end = next((at for at, token in enumerate(draft) if token in source.stop_ids), len(draft))
+            end = next((at for at, token in enumerate(draft) if token in stops), len(draft))
             replies[probe] = draft[: min(end, lengths[probe] - 1)]
     return tuple(task.with_reply(probe, replies[probe]) if probe in replies else probe for probe in probes)
 
@@ -72,25 +76,28 @@ def _batches(
     """A batch runs until its longest reply is written, which must take no prompt past the model's positions."""
     batch: list[Probe] = []
     for probe in sorted(prompts, key=lambda probe: len(prompts[probe])):
+        if probe.other_inputs:
+            yield [probe]
+            continue
         width = len(prompts[probe]) + max(lengths[member] for member in (*batch, probe)) - 1
         if batch and ((len(batch) + 1) * width > _BATCH_TOKENS or width > (positions or width)):
             yield batch
             batch = []
         batch.append(probe)
-    yield batch
+    if batch:
+        yield batch
 
 
-def _generate(model: Any, prompts: list[list[int]], steps: int, stop_ids: Sequence[int]) -> list[list[int]]:
+def _generate(
+    model: Any, prompts: list[list[int]], steps: int, stop_ids: Sequence[int], more: dict[str, Any]
+) -> list[list[int]]:
     # Older models, and encoders that are used as decoders, count positions from the padding on the left.
     config = model.config.get_text_config()
     is_modern = "position_ids" in inspect.signature(model.forward).parameters or hasattr(config, "layer_types")
-    write = (
-        _with_cache
-        if steps and is_modern and config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        else _without_cache
-    )
     try:
-        return write(model, prompts, steps, stop_ids)
+        if steps and is_modern and config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+            return _with_cache(model, prompts, steps, stop_ids, more)
+        return _without_cache(model, prompts, steps, stop_ids)
     except Error:
         raise
     except Exception as error:
@@ -99,14 +106,18 @@ def _generate(model: Any, prompts: list[list[int]], steps: int, stop_ids: Sequen
         ) from error
 
 
-def _with_cache(model: Any, prompts: list[list[int]], steps: int, stop_ids: Sequence[int]) -> list[list[int]]:
+def _with_cache(
+    model: Any, prompts: list[list[int]], steps: int, stop_ids: Sequence[int], more: dict[str, Any]
+) -> list[list[int]]:
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     model.generation_config = GenerationConfig(
         max_new_tokens=steps, eos_token_id=list(stop_ids) or None, pad_token_id=0
     )
-    written = model.generate(ids, attention_mask=mask, logits_processor=[lambda _, logits: deferred.whole(logits)])
+    written = model.generate(
+        ids, attention_mask=mask, logits_processor=[lambda _, logits: deferred.whole(logits)], **more
+    )
     return written[:, width:].tolist()
 
 
