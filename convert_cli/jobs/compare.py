@@ -57,7 +57,7 @@ def compare(
     given = prompts.read(request.gate.prompts)
     request.check_compression([request.settings.as_variant(name) for name in names], given)
     report_paths = outputs.report_paths(reports, request.files)
-    folder, is_split = expanded(output) if output else None, bool(request.settings.max_size)
+    folder, is_split = expanded(output) if output else None, request.settings.is_folder
     if folder and (folder.suffix in (filenames.SUFFIX, filenames.SPLIT_SUFFIX) or folder.is_file()):
         raise InputError(f"{folder} cannot hold the packages.", "Give -o a folder.")
     stem, suffix = Path(request.model).resolve().name, filenames.SPLIT_SUFFIX if is_split else filenames.SUFFIX
