@@ -24,7 +24,10 @@ def describe_function(description: Any, stitched: Stitched, plan: Plan) -> None:
         declared = plan.declared.get(formal.name)
         sizes = declared.shape if declared else stitched.inputs[formal.name].meta["val"].shape
         ranges = [_range(size, plan) for size in sizes]
-        _fill(description.input.add(name=formal.name).type.multiArrayType, formal.type, ranges)
+        array = description.input.add(name=formal.name).type.multiArrayType
+        _fill(array, formal.type, ranges)
+        if array.HasField("shapeRange") and (lengths := next(iter(plan.declared.values())).lengths):
+            _enumerate(array, sizes, lengths)
     types = {result.name: result.type for op in stitched.block.operations for result in op.outputs}
     for name in stitched.block.outputs:
         _fill(description.output.add(name=name).type.multiArrayType, types[name])
@@ -58,6 +61,19 @@ def _range(size: Any, plan: Plan) -> tuple[int, int]:
     # The number of positions that a sliding layer reads has a symbol of its own, which never passes the largest size.
     greatest = {symbol: most.get(symbol, max(most.values())) for symbol in formula.free_symbols}
     return int(formula.subs(dict.fromkeys(greatest, 1))), int(formula.subs(greatest))
+
+
+def _enumerate(array: Any, sizes: Any, lengths: tuple[int, ...]) -> None:
+    """Core ML does not mix enumerated shapes with ranges, so what passes between packages is enumerated too."""
+
+    def at(size: Any, length: int) -> int:
+        if isinstance(size, torch.SymInt):
+            return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, length)))
+        return size if isinstance(size, int) else length
+
+    for length in lengths:
+        array.enumeratedShapes.shapes.add(shape=[at(size, length) for size in sizes])
+    array.shape[:] = array.enumeratedShapes.shapes[0].shape
 
 
 def _fill(array: Any, kind: Any, ranges: list[tuple[int, int]] | None = None) -> None:

@@ -32,6 +32,7 @@ def write(folder: Path, parts: list[Path], metadata: Metadata, form: str) -> Non
         "last_logits": settings.last_logits,
         "can_rewind": can_rewind(packages[0]),
         "stop_ids": metadata.stop_ids,
+        **({"usage": metadata.usage} if metadata.usage else {}),
         "tokenizer": filenames.SPLIT_TOKENIZER,
         "packages": [_entry(package) for package in packages],
     }

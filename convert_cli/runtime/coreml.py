@@ -50,7 +50,8 @@ class CoreML:
             for call in calls:
                 output = self.package.function(call.function).main_output
                 assert output
-                logits = session.predict(call.feed, call.function)[output.name][0]
+                # An output of one vector is one row.
+                logits = np.atleast_2d(session.predict(call.feed, call.function)[output.name][0])
                 done += 1
                 if advance:
                     advance(done / total)
