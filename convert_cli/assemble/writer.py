@@ -59,11 +59,11 @@ def write(
         done += written
         progress("Writing weights", done, total)
 
-    paths = [filenames.part(path, number) for number in range(len(packages))] if settings.max_size else [path]
+    paths = [filenames.part(path, number) for number in range(len(packages))] if settings.is_folder else [path]
     for place, package in zip(paths, packages, strict=True):
         weight_file.write(place, package.values(), encoded, settings.ios, advance)
         write_program(place, _specification(package, functions, metadata))
-    if settings.max_size:
+    if settings.is_folder:
         manifest.write(path, paths, metadata, form)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from convert_cli import tasks
 from convert_cli.errors import InputError
 from convert_cli.package import filenames, manifest, names
 from convert_cli.package.features import Feature, Signature
@@ -30,12 +31,25 @@ class Bundle:
 
     @property
     def bytes(self) -> int:
-        return sum(package.bytes for package in self.packages)
+        return sum(package.bytes for package in self.packages) + sum(other.bytes for other in self.companions.values())
+
+    @cached_property
+    def companions(self) -> dict[str, "Bundle"]:
+        """What else the folder's task needs, such as an image encoder, by its name in the folder."""
+        wanted = tasks.of(self.metadata.settings).companions if filenames.is_split(self.path) else {}
+        found = {name: Bundle.open(self.path / name) for name in wanted}
+        for name, companion in found.items():
+            if (companion.metadata.fingerprint, companion.metadata.settings) != (
+                self.metadata.fingerprint,
+                wanted[name],
+            ):
+                raise InputError(f"{companion.path} comes from another conversion than its folder.", _AGAIN)
+        return found
 
     @cached_property
     def metadata(self) -> Metadata:
         metadata = Metadata.of(self.packages[0])
-        if metadata.settings.max_size and not filenames.is_split(self.path):
+        if metadata.settings.is_folder and not filenames.is_split(self.path):
             raise InputError(f"{self.path} is one part of a split model.", "Give the folder that holds its manifest.")
         return metadata
 
