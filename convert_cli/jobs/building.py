@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from convert_cli import backends, disk, repairs, tasks
 from convert_cli.compress import inventory
-from convert_cli.compress.options import CODE_BITS, Compression
+from convert_cli.compress.options import CODE_BITS, NO_CALIBRATION, Compression
 from convert_cli.errors import InputError
 from convert_cli.jobs import opening, provenance
 from convert_cli.jobs.checking import Checker
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 class Built:
     bundle: Saved
     compressed: "Compressed | None"
+    companions: tuple["Built", ...] = ()
 
     @property
     def fit(self) -> tuple[str, ...]:
@@ -39,12 +40,13 @@ class Built:
     @property
     def notes(self) -> tuple[str, ...]:
         metadata = self.bundle.metadata
-        name, notes = metadata.settings.variant, []
+        task = tasks.of(metadata.settings)
+        name, notes = metadata.settings.variant + f" ({task.name})" * (not task.takes_text), []
         if metadata.repairs:
             notes.append(f"{name}: to fit 16 bits, {repairs.summary(metadata.repairs)} (see `convert inspect`).")
         if self.compressed:
             notes += [f"{name} averages {self.compressed.bits_per_weight:.2f} bits per weight.", *self.compressed.notes]
-        return tuple(notes)
+        return (*notes, *(note for companion in self.companions for note in companion.notes))
 
 
 class Build:
@@ -68,28 +70,36 @@ class Build:
         self._planner = Planner(self.source, self.settings, request.tuning.get("calibration"), progress)
         # The export comes first, because it is quick and may refuse the model.
         graphs = [self._planner.graph(self.settings, function) for function in task.interface.functions]
+        for name, own in task.companions.items():
+            self._planner.companions[name].graph(own)
         if pinned := request.tuning.get("tensor_formats"):
             inventory.check_patterns(graphs[0], Compression("int8", tensor_formats=pinned))
 
     def write(self, path: Path, settings: Settings, home: Path) -> Built:
         """`home` is the folder in which the package will end up."""
-        source, backend = self.source, backends.of(settings)
-        plans = {
-            function: self._planner.plan(settings, function) for function in tasks.of(settings).interface.functions
-        }
+        companions = []
+        for name, own in tasks.of(settings).companions.items():
+            path.mkdir(exist_ok=True)
+            companions.append(self._write(path / name, own, self._planner.companions[name], home))
+        return dataclasses.replace(self._write(path, settings, self._planner, home), companions=tuple(companions))
+
+    def _write(self, path: Path, settings: Settings, planner: Planner, home: Path) -> Built:
+        source, backend, task = self.source, backends.of(settings), tasks.of(settings)
+        plans = {function: planner.plan(settings, function) for function in task.interface.functions}
         lowered = backend.lower(plans, settings, self._progress)
         try:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                compressed = self._compress(settings, Path(scratch))
+                compressed = self._compress(settings, planner, Path(scratch))
                 packed = compressed.tensors if compressed else {}
                 metadata = dataclasses.replace(
                     provenance.describe(source, self._request, settings, home),
                     weight_errors={name: weight.error for name, weight in packed.items()},
-                    repairs=self._planner.repairs(settings),
-                    routers=self._planner.routers(settings),
+                    repairs=planner.repairs(settings),
+                    routers=planner.routers(settings),
                 )
                 backend.write(path, lowered, packed, metadata, self._progress)
-            source.save_tokenizer(filenames.tokenizer_of(path))
+            if task.takes_text:
+                source.save_tokenizer(filenames.tokenizer_of(path))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -103,13 +113,15 @@ class Build:
         assert self._checker is not None
         return self._checker.check(built.bundle, built.compressed.budget_for if built.compressed else None)
 
-    def _compress(self, settings: Settings, scratch: Path) -> "Compressed | None":
+    def _compress(self, settings: Settings, planner: Planner, scratch: Path) -> "Compressed | None":
         if not settings.weights:
             return None
         from convert_cli.compress.pipeline import compress
 
-        compression = self._request.compression(settings)
-        return compress(self.source, self._planner.plan, compression, settings, scratch, self._progress)
+        # Calibration and the user's choices are about the model that reads text.
+        is_tuned = tasks.of(settings).takes_text
+        compression = self._request.compression(settings) if is_tuned else Compression(settings.weights, NO_CALIBRATION)
+        return compress(self.source, planner.plan, compression, settings, scratch, self._progress)
 
 
 def _least_bytes(model: Any, settings: Settings) -> int:
