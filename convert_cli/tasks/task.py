@@ -2,10 +2,11 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from convert_cli.calls import Feed
 from convert_cli.errors import InputError
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 
 # swift-transformers looks for this name.
 TOKENS = "inputIds"
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    # `[sequences, length]`, without padding.
+    ids: Tensor
+    # From an output and random signs of its shape: a random direction that is as long as an error along it matters.
+    projection: Callable[[Tensor, Tensor], Tensor]
 
 
 class Task(ABC):
@@ -75,6 +84,10 @@ class Task(ABC):
 
     def sample_feed(self, companions: Sequence[np.ndarray]) -> Feed | None:
         """A call to measure ranges on, besides text. It gets the output of each companion for its own such call."""
+        return None
+
+    def calibration(self, source: "Source", text: str | None) -> Calibration | None:
+        """What compression is fitted to, given any text of the user's. None is a language model's next tokens."""
         return None
 
     def load(self, source: "Source", **implementations: str) -> Any:
