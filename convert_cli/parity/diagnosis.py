@@ -47,6 +47,9 @@ class LayerWatch:
         def watch(run: int, call: int, hidden: torch.Tensor) -> None:
             self._peaks[module].append(sketches.peak(hidden))
             rows = self._rows[run][call]
+            if hidden.dim() == 4 and hidden.shape[::2] == (1, 1):
+                # A package for the Neural Engine holds it as `[1, channels, 1, tokens]`.
+                hidden = hidden[:, :, 0].mT
             if rows and hidden.dim() > 2 and hidden.shape[-2] > rows[-1]:
                 self._drawn[module][run, call] = sketches.sketch(hidden, 0, rows) / self._metadata.stream_scale
 
