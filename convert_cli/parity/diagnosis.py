@@ -1,8 +1,9 @@
 """Says where a package departs from PyTorch: at which layer, and at which op a value stops being finite."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -12,7 +13,6 @@ from convert_cli.package.names import module_of
 from convert_cli.parity import sketches
 from convert_cli.parity.metrics import Metrics
 from convert_cli.parity.record import BadOp, LayerResult
-from convert_cli.parity.reference import Reference
 from convert_cli.tasks.probes import Probe, first_rows, prompt_rows
 
 # A layer departs when its error is this many times the largest before it.
@@ -30,6 +30,16 @@ class Diagnosis:
     @property
     def overflows(self) -> bool:
         return self.bad_op is not None and self.bad_op.kind == "overflow"
+
+
+class Sketched(Protocol):
+    """Any task's reference. By layer, it has a sketch of the output for each row, and the largest magnitude."""
+
+    @property
+    def sketches(self) -> Mapping[str, torch.Tensor]: ...
+
+    @property
+    def peaks(self) -> Mapping[str, float]: ...
 
 
 class LayerWatch:
@@ -55,7 +65,7 @@ class LayerWatch:
 
         return watch
 
-    def errors(self, reference: Reference) -> torch.Tensor:
+    def errors(self, reference: Sketched) -> torch.Tensor:
         """The relative error by layer and row. It is empty unless both sides saw every layer."""
         errors = []
         for module in self._metadata.layers:
@@ -67,7 +77,7 @@ class LayerWatch:
         # An output that is not finite gives NaN here. As an infinite error it sorts last, and spoils no median.
         return torch.stack(errors).nan_to_num(torch.inf, torch.inf) if errors else torch.zeros(0, 0)
 
-    def results(self, reference: Reference) -> tuple[LayerResult, ...]:
+    def results(self, reference: Sketched) -> tuple[LayerResult, ...]:
         return tuple(
             LayerResult(module, _rms(row), reference.peaks[module], float(torch.tensor(self._peaks[module]).max()))
             for module, row in zip(self._metadata.layers, self.errors(reference), strict=False)

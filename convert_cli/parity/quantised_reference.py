@@ -35,7 +35,7 @@ def added(plain: Reference, source: Source, bundle: Saved, progress: Progress, r
     # The logits are computed later from the files in this folder, so it must live as long as the reference.
     scratch = tempfile.TemporaryDirectory(prefix="coreml-convert-", dir=room)
     model = source.load()
-    _substitute(model, bundle, Path(scratch.name), progress)
+    substitute(model, bundle, Path(scratch.name), progress)
     quantised = reference.run(source, plain.probes, progress, model)
     return dataclasses.replace(
         plain, quantised=dataclasses.replace(quantised, fingerprint=digest(bundle), holds=scratch)
@@ -51,7 +51,7 @@ def digest(bundle: Saved) -> str:
     return total.hexdigest()[:16]
 
 
-def _substitute(model: Any, bundle: Saved, scratch: Path, progress: Progress) -> None:
+def substitute(model: Any, bundle: Saved, scratch: Path, progress: Progress) -> None:
     errors, values = bundle.metadata.weight_errors, backends.of(bundle.metadata.settings).decoded(bundle)
     origins = {path: [origin] for path, origin in bundle.metadata.weight_origins.items()}
     origins = origins or possible_origins(bundle.metadata, values)

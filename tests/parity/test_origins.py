@@ -32,7 +32,7 @@ def substituted(folder, bundle, scratch):
     """How far each parameter that the quantised reference changes is from the checkpoint's."""
     source = Source.open(str(folder))
     model, plain = source.load(), source.load()
-    quantised_reference._substitute(model, bundle, scratch, silent)
+    quantised_reference.substitute(model, bundle, scratch, silent)
     pairs = {name: (ours, plain.get_parameter(name)) for name, ours in model.named_parameters()}
     errors = {name: float((ours - theirs).norm() / theirs.norm()) for name, (ours, theirs) in pairs.items()}
     return {name: error for name, error in errors.items() if error}
