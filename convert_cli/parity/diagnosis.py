@@ -95,12 +95,12 @@ def departures(errors: torch.Tensor, probes: Sequence[Probe], noise: float) -> l
     ones that have very few.
     """
 
-    def departure(rows: Sequence[int]) -> int | None:
-        return _first_jump([float(layer[list(rows)].median()) for layer in errors], noise) if rows else None
+    def departure(rows: Sequence[int], before: float = 0.0) -> int | None:
+        return _first_jump([float(layer[list(rows)].median()) for layer in errors], noise, before) if rows else None
 
     spans = list(zip(probes, prompt_rows(probes), strict=True))
     shared = departure([row for probe, rows in spans if len(rows) < _FEW_POSITIONS and not probe.line for row in rows])
-    return [shared if len(rows) < _FEW_POSITIONS else departure(rows) for _, rows in spans]
+    return [shared if len(rows) < _FEW_POSITIONS else departure(rows, probe.input_error) for probe, rows in spans]
 
 
 def diagnose(
@@ -128,8 +128,8 @@ def diagnose(
     return Diagnosis(layer, bad_op, is_unplaced=len(errors) > 0 and layer is None and not bad_op)
 
 
-def _first_jump(errors: list[float], noise: float) -> int | None:
-    before = 0.0
+def _first_jump(errors: list[float], noise: float, before: float = 0.0) -> int | None:
+    """`before` is the error of what the first layer is given."""
     for number, error in enumerate(errors):
         if error > max(noise, _JUMP * before):
             return number
