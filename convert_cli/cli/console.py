@@ -12,6 +12,8 @@ from convert_cli.progress import Progress
 from convert_cli.report.text import visible
 
 GATE_FAILED = 1
+# In a log, a stage that lasts says how far it is this often.
+_LOG_SECONDS = 20
 
 
 def say(line: str, style: str = "", stderr: bool = False) -> None:
@@ -39,7 +41,7 @@ def show(report: Report) -> int:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """A live bar on a terminal, with a line left for each finished stage. Elsewhere, a line as each begins."""
+    """A live bar on a terminal, with a line left for each finished stage. Elsewhere, a line now and then."""
     from rich import progress as bars
 
     console = Console(stderr=True)
@@ -55,7 +57,7 @@ def progress() -> Iterator[Progress]:
         redirect_stdout=False,
         disable=not console.is_interactive,
     )
-    current, began, task = "", 0.0, None
+    current, began, logged, task = "", 0.0, 0.0, None
 
     def finish() -> None:
         if task is not None:
@@ -64,12 +66,16 @@ def progress() -> Iterator[Progress]:
                 console.print(Text(f"{time.monotonic() - began:5.1f} s  {visible(current)}", "dim"))
 
     def report(stage: str, done: float = 0, total: float | None = None) -> None:
-        nonlocal current, began, task
+        nonlocal current, began, logged, task
         if stage != current or task is None:
             finish()
             current, began, task = stage, time.monotonic(), live.add_task(visible(stage), total=None)
+            logged = began
             if not console.is_interactive:
                 say(stage, stderr=True)
+        elif total and not console.is_interactive and (now := time.monotonic()) - logged >= _LOG_SECONDS:
+            logged = now
+            say(f"{stage}: {done / total:.0%} after {now - began:.0f} s", stderr=True)
         live.update(task, completed=done, total=total)
 
     if not console.is_interactive:
