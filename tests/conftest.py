@@ -15,6 +15,14 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads or writes the calibration results in the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COREML_CONVERT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("llama", hidden_size=32)` is a checkpoint's folder. Tests share it, so copy it before changing it."""

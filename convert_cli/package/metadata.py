@@ -45,6 +45,13 @@ class Origin:
     # A large table is split by rows, and the precision plan may multiply a weight by a power of two.
     first_row: int = 0
     scale: float = 1.0
+    # The change of basis that came before any split. `source.bases.Basis` says what each step does. The gain is the
+    # parameter at this path, plus the offset.
+    gain: str = ""
+    gain_offset: float = 0.0
+    whitened: bool = False
+    rotated_columns: int = 0
+    rotated_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ class Metadata:
     # The origins of the same weights. Format 1 has none, and `parity/format_1_origins.py` makes up for that.
     weight_origins: Mapping[str, Origin] = field(default_factory=dict)
     stream_scale: float = 1.0
+    # Whether those results are also rotated, by `source.bases.rotate`.
+    stream_is_rotated: bool = False
     # The modules that choose a mixture's experts. Where they are not known, the whole model stands for them.
     routers: tuple[str, ...] = ("",)
     version: str = __version__

@@ -51,6 +51,11 @@ class StoredOrigin(_Stored):
     centred: bool
     first_row: int
     scale: float
+    gain: str = ""
+    gain_offset: float = 0.0
+    whitened: bool = False
+    rotated_columns: int = 0
+    rotated_rows: bool = False
 
 
 class StoredCredits(_Stored):
@@ -73,6 +78,7 @@ class Record(_Stored):
     weight_errors: dict[str, float]
     weight_origins: dict[str, StoredOrigin] = {}
     stream_scale: float
+    stream_is_rotated: bool = False
     routers: tuple[str, ...] = ("",)
     source_options: dict[str, str] = {}
     repairs: tuple[StoredRepair, ...] = ()
