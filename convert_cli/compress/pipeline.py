@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
-from convert_cli import disk
+from convert_cli import disk, tasks
 from convert_cli.compress import budget, grids, inventory, replay, sensitivity, text
 from convert_cli.compress.compressed_tensor import CompressedTensor
 from convert_cli.compress.encoding import Encoder, Trial
 from convert_cli.compress.inventory import Entry
-from convert_cli.compress.options import UNCOMPRESSED, Compression, check_target
+from convert_cli.compress.options import UNCOMPRESSED, Compression, calibration_text, check_target
 from convert_cli.compress.storage import Layout
 from convert_cli.compress.usage import Usage
 from convert_cli.errors import ConversionError, Error, InputError
@@ -24,7 +24,7 @@ from convert_cli.export.interpreter import matrix_of
 from convert_cli.export.pipeline import Plan
 from convert_cli.export.sections import model_path
 from convert_cli.progress import Progress
-from convert_cli.settings import Settings
+from convert_cli.settings import GENERATION, Settings
 from convert_cli.source import deferred
 from convert_cli.source.model import Source
 
@@ -61,13 +61,15 @@ def compress(
     job = _Job(plan_for(settings), compression, settings, Path(tempfile.mkdtemp(dir=scratch)), progress)
     if compression.is_calibrated:
         with _explained():
-            ids = text.tokens(source, compression, progress)
-            plan = plan_for(Settings(precision=settings.precision, length=ids.shape[1]))
+            own = tasks.of(settings).calibration(source, calibration_text(compression))
+            ids = own.ids if own else text.tokens(source, compression, progress)
+            purpose = settings.purpose if own else GENERATION
+            plan = plan_for(Settings(precision=settings.precision, length=ids.shape[1], purpose=purpose))
             # A weight can have another shape in the fixed-length plan, as a table of positions does. Such a weight is
             # not calibrated.
             shapes = {path: [form.shape for form in forms] for path, forms in inventory.weights_of(plan).items()}
             paths = {path for path, entry in job.entries.items() if shapes.get(path) == [entry.tensor.shape]}
-            for path, usage in sensitivity.usages(plan, ids, paths, scratch, progress):
+            for path, usage in sensitivity.usages(plan, ids, paths, scratch, progress, own):
                 job.try_formats(path, usage)
     return job.finish()
 

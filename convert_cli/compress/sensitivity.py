@@ -23,10 +23,11 @@ from convert_cli.export.interpreter import matrix_of
 from convert_cli.export.pipeline import Plan
 from convert_cli.export.sections import model_path
 from convert_cli.progress import Progress
+from convert_cli.tasks.task import Calibration
 
 
 def usages(
-    plan: Plan, ids: Tensor, paths: Collection[str], scratch: Path, progress: Progress
+    plan: Plan, ids: Tensor, paths: Collection[str], scratch: Path, progress: Progress, own: Calibration | None = None
 ) -> Iterator[tuple[str, Usage]]:
     """The usage of each of `paths` that is a linear layer's matrix or an embedding, from the last layer back."""
     stages = replay.stages(plan)
@@ -36,7 +37,7 @@ def usages(
         for weight in filter(None, map(matrix_of, stage.nodes)):
             firsts.setdefault(model_path(weight.target), stage)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        passes = _Backpropagation(plan, ids, paths, Path(folder))
+        passes = _Backpropagation(plan, ids, paths, Path(folder), own)
         for number, stage in enumerate(stages[:-1]):
             progress("Running the calibration text", number, len(stages) - 1)
             passes.forward(stage)
@@ -55,7 +56,8 @@ def _give_back_memory() -> None:
 
 
 class _Backpropagation:
-    def __init__(self, plan: Plan, ids: Tensor, paths: Collection[str], folder: Path) -> None:
+    def __init__(self, plan: Plan, ids: Tensor, paths: Collection[str], folder: Path, own: Calibration | None) -> None:
+        self._own = own
         self._logits, self._count, self._paths, self._folder = plan.output, len(ids), paths, folder
         self._tokens = ids.numel()
         self._generator = torch.Generator().manual_seed(0)
@@ -67,9 +69,10 @@ class _Backpropagation:
             self._moving.update(node for node in section.nodes if self._moving.intersection(node.all_input_nodes))
         self._pass = range(0)
         self.tallies: dict[str, Tally] = {}
-        sequences, (tokens, mask) = ids.int()[:, None], plan.inputs.values()
+        sequences, (tokens, *masks) = ids.int()[:, None], plan.inputs.values()
         self._save(tokens, range(len(ids)), sequences)
-        self._save(mask, range(len(ids)), torch.ones_like(sequences))
+        for mask in masks:
+            self._save(mask, range(len(ids)), torch.ones_like(sequences))
 
     def forward(self, stage: Stage) -> None:
         for numbers in stage.passes(self._count):
@@ -117,6 +120,8 @@ class _Backpropagation:
 
     def _projection(self, logits: Tensor) -> Tensor:
         """A draw with covariance `diag(p) - p pᵀ`. Random signs vary far less than the gradient of a drawn token."""
+        if self._own:
+            return self._own.projection(logits, torch.randint(2, logits.shape, generator=self._generator) * 2.0 - 1)
         p = logits.softmax(-1)
         tokens, vocabulary = p.shape[-2:]
         signs = torch.randint(2, (tokens + vocabulary - 1,), generator=self._generator) * 2.0 - 1
