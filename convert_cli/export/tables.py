@@ -1,5 +1,6 @@
 """Splits very large embedding tables and output heads by rows. Core ML has failed on a tensor of 2 GB."""
 
+import itertools
 import math
 import re
 
@@ -14,6 +15,8 @@ aten = torch.ops.aten
 MOST_ELEMENTS = 1 << 28
 # Rows share palettes in groups, and a part should hold whole groups.
 _ALIGNMENT = 32
+# A table with this key in its `meta` gets a part that holds only so many first rows.
+FIRST_ROWS = "first_rows"
 
 
 def split(graph: Graph, most_elements: int, most_rows: int | None = None) -> None:
@@ -25,14 +28,16 @@ def split(graph: Graph, most_elements: int, most_rows: int | None = None) -> Non
         most = max(1, most_elements // table.shape[1])
         if most_rows and any(is_call(user, aten.linear) for user in node.users):
             most = min(most, most_rows)
-        if len(table) <= most:
+        first = min(node.meta.get(FIRST_ROWS, 0), most // _ALIGNMENT * _ALIGNMENT)
+        if len(table) <= most and not first:
             continue
-        rows = math.ceil(len(table) / math.ceil(len(table) / most))
+        rows = math.ceil((len(table) - first) / math.ceil((len(table) - first) / most))
         if most >= _ALIGNMENT:
             rows = min(math.ceil(rows / _ALIGNMENT), most // _ALIGNMENT) * _ALIGNMENT
+        bounds = sorted({0, *range(first, len(table), rows), len(table)})
         parts = {
-            start: constants.add(node, table[start : start + rows], f"{node.target}.from_{start}")
-            for start in range(0, len(table), rows)
+            start: constants.add(node, table[start:stop], f"{node.target}.from_{start}")
+            for start, stop in itertools.pairwise(bounds)
         }
         for user in list(node.users):
             if is_call(user, aten.embedding):
