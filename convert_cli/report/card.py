@@ -58,7 +58,8 @@ def _blocks(package: Path, metadata: "Metadata", report: Report | None, notes: S
 
 def _front_matter(metadata: "Metadata") -> str:
     """JSON's strings and lists are YAML too."""
-    fields: dict[str, object] = {"library_name": "coreml", "pipeline_tag": "text-generation", "tags": ["coreml"]}
+    tag = tasks.of(metadata.settings).pipeline_tag
+    fields: dict[str, object] = {"library_name": "coreml", "pipeline_tag": tag, "tags": ["coreml"]}
     # The Hub refuses a base model that is not one of its own.
     if metadata.revision:
         fields |= {"base_model": metadata.model, "base_model_relation": "quantized"}
