@@ -23,7 +23,7 @@ from convert_cli.settings import MOST_TOKENS, NO_BASE, GateOptions, Settings, na
 from convert_cli.textfile import expanded, is_folder, read_text
 from convert_cli.validation import suggestion
 
-COMMANDS = ("verify", "compare", "generate", "inspect", "bench", "presets")
+COMMANDS = ("verify", "compare", "generate", "embed", "inspect", "bench", "presets")
 
 _FOLDER = Path(__file__).with_name("configs")
 _MOST_BYTES = 1 << 20

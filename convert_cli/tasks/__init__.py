@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING
 
 from convert_cli.errors import InputError
 from convert_cli.settings import GENERATION, Settings
+from convert_cli.tasks.classifier import Classifier
+from convert_cli.tasks.embedding import Embedding, EmbeddingWithoutPrompt
 from convert_cli.tasks.fixed import FixedLength
+from convert_cli.tasks.reranker import Reranker
 from convert_cli.tasks.stateful import Stateful
 from convert_cli.tasks.static import Static
 from convert_cli.tasks.task import Task
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
     from convert_cli.source.model import Source
 
 # The first that fits is taken.
-TASKS: list[type[Task]] = [Static, FixedLength, Stateful]
+TASKS: list[type[Task]] = [Static, FixedLength, Stateful, EmbeddingWithoutPrompt, Embedding, Reranker, Classifier]
 
 
 def of(settings: Settings) -> Task:
