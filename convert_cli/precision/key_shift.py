@@ -34,7 +34,8 @@ def propose(trial: RoundingTrial) -> tuple[Tensor, Sequence[Tensor]] | None:
     outputs = torch.stack(list(trial.values[projection])).flatten(0, -2)
     numbers, used_elsewhere = _follow_channels(trial, projection)
     # Slots that the call did not write hold zeros, and so does every channel that came some other way.
-    written = (numbers if trial.attention.is_fused else numbers.mT)[..., : len(outputs) // trial.interpreter.count, :]
+    slots = numbers if trial.attention.is_fused else numbers.mT
+    written = slots[..., slots.movedim(-2, 0).flatten(1).any(1), :]
     if not (written == written[..., :1, :]).all():
         return None
     shift = torch.zeros(1 + outputs.shape[1])
