@@ -1,4 +1,4 @@
-"""Decides where each layer's cache lies within the one or two states that a package has.
+"""Decides where each layer's cache lies within the two states that a package has.
 
 A cache and a state are both `[1, rows, positions, width]`, with a row for each head. Caches lie below one another, and
 narrow ones side by side, so that heads of unequal sizes need no padding and no cache has to be reshaped.
@@ -10,14 +10,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from convert_cli.export.cache import FLAG, KEYS, VALUES
-from convert_cli.interface import STATE_ALIGNMENT
+from convert_cli.interface import LONGEST_AXIS, STATE_ALIGNMENT
 
 Shape = tuple[int, ...]
 
 # Tensors of 2 GB have failed to load (apple/coremltools#1807). An element has two bytes.
 MOST_ELEMENTS = 950_000_000
-# The longest axis that the Neural Engine takes.
-_WIDEST = 16_384
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,6 @@ class Pool:
     shape: Shape
     # The index at which each cache starts within the state.
     corners: dict[str, Shape]
-
-
-def one_state(caches: Mapping[str, Shape]) -> Iterator[tuple[str, Pool]]:
-    """The states of a static package, each with the stem of its name."""
-    return (("cache", _packed(part)) for part in _bounded(caches))
 
 
 def two_states(caches: Mapping[str, Shape], used_positions: int) -> Iterator[tuple[str, Pool]]:
@@ -67,7 +60,7 @@ def _bounded(caches: Mapping[str, Shape]) -> list[dict[str, Shape]]:
 def _packed(caches: Mapping[str, Shape]) -> Pool:
     """The arrangement with the fewest elements. Of equally small ones, it is the narrowest."""
     sizes = sorted((shape[3] for shape in caches.values()), reverse=True)
-    widths = {sizes[0], *(width for width in itertools.accumulate(sizes) if width <= _WIDEST)}
+    widths = {sizes[0], *(width for width in itertools.accumulate(sizes) if width <= LONGEST_AXIS)}
     return min((_shelved(caches, width) for width in sorted(widths)), key=lambda pool: math.prod(pool.shape))
 
 

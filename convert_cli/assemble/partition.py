@@ -33,7 +33,7 @@ def partition(
 def _fill(
     function: Lowered, most: int, size: Callable[[PlannedWeight], int], copies: int, reserved: int
 ) -> list[range]:
-    """Fills the packages in order, each with as many sections as fit."""
+    """Fills the packages in order, each with as many sections as fit. The CPU's sections get packages of their own."""
     costs = [
         {weight.key: size(weight) + _RECORD_BYTES for weight in weights.values()}
         | {key: count * copies for key, count in _program_bytes(function, number).items()}
@@ -51,6 +51,8 @@ def _fill(
                 if needed > most:
                     break
                 stop = number + 1
+                if stop < len(sections) and sections[stop].place != sections[number].place:
+                    break
         if stop is None:
             raise InputError(
                 f"--max-size is {most / 1e6:g} MB, and a part that cannot be cut takes {needed / 1e6:.3g} MB.",
@@ -82,17 +84,19 @@ def _boundaries(function: Lowered) -> set[int]:
     sections = function.plan.sections
     last_use = {node: number for number, section in enumerate(sections) for node in section.inputs}
     allowed = {number for number, weights in enumerate(function.weights) if weights} | {len(sections)}
+    allowed |= {number for number in range(2, len(sections)) if sections[number].place != sections[number - 1].place}
     for number, (section, template) in enumerate(zip(sections, function.templates, strict=True)):
         for node, edge in zip(section.outputs, template.outputs, strict=True):
-            if number and (not edge.shape or edge.dtype not in ("fp16", "fp32", "int32")):
+            if number and not edge.can_be_output:
                 allowed -= set(range(number + 1, last_use.get(node, 0) + 1))
     return allowed
 
 
 def _holdings(function: Lowered, number: int) -> set[Any]:
-    """A section's weights and states. Weights go by path, since their shapes can differ between the functions."""
+    """A section's weights, states and place. Weights go by path, since their shapes can differ between functions."""
+    section = function.plan.sections[number]
     weights: set[Any] = {weight.path for weight in function.weights[number].values() if weight.path}
-    return weights | set(map(state_name, function.plan.sections[number].states))
+    return weights | {*map(state_name, section.states), (section.place,)}
 
 
 def _follow(function: Lowered, leader: Lowered, parts: list[range]) -> list[range]:

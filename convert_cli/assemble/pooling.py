@@ -1,4 +1,4 @@
-"""Moves a package's caches into two states, as in Apple's recipe, or into one if the package is static.
+"""Moves a package's caches into two states, as in Apple's recipe.
 
 With more states, the CPU is reported to compute wrong results and the Neural Engine to fail. Layers share a template
 in which each cache is a state of its own, so this comes after the stitching, when a package's caches are known.
@@ -24,18 +24,18 @@ from convert_cli.package import names
 BYTES_PER_CACHE = 1800
 
 _POSITION_AXIS = 2
+_FLOATS, _TAKES_ZERO = (MIL_pb2.FLOAT16, MIL_pb2.FLOAT32), ("add", "conv", "linear", "matmul", "mul")
 
 
 def pool(packages: Sequence[Sequence[Stitched]], cache: CacheLayout, numbers: Iterator[int]) -> None:
     """Rewrites the functions of each package, which share its states. `numbers` keeps the new values' names unique."""
     # The states of a folder's packages get different names, because the simulator joins the packages by name.
     counts: Counter[str] = Counter()
-    for number, functions in enumerate(packages, 1):
+    for functions in packages:
         formals = (formal for formal in functions[0].function.inputs if formal.type.HasField("stateType"))
         shapes = {formal.name: _shape(formal.type.stateType.wrappedType) for formal in formals}
         pools = {}
-        for stem, one in packing.one_state(shapes) if cache.is_joined else packing.two_states(shapes, cache.positions):
-            stem = f"{stem}_{number}" if cache.is_joined else stem
+        for stem, one in packing.two_states(shapes, cache.positions):
             counts[stem] += 1
             pools[stem if counts[stem] == 1 else f"{stem}_{counts[stem]}"] = one
         for stitched in functions if pools else ():
@@ -63,6 +63,8 @@ class _Rewriter:
         self._constants, self._concats = (
             {op.outputs[0].name: op for op in self._ops if op.type == kind} for kind in ("const", "concat")
         )
+        results = (value for op in self._ops if op.type != "const" for value in op.outputs)
+        self._floats = {value.name: value.type for value in results if value.type.tensorType.dataType in _FLOATS}
         self._made: dict[Any, str] = {}
 
     def run(self) -> None:
@@ -70,7 +72,13 @@ class _Rewriter:
         # For each value that holds a whole cache, the name of that cache.
         read: dict[str, str] = {}
         updated: set[str] = set()
+        unread = self._unread_writes()
+        zero = ""
         for op in self._ops:
+            if zero and op.type in _TAKES_ZERO and (kind := self._floats.get(_operand(op, "x"))):
+                zero = self._as_type(zero, kind.tensorType.dataType)
+                self._bind(op, x=self._append(self._op("add", kind, x=_operand(op, "x"), y=zero)))
+                zero = ""
             if op.type == "read_state":
                 # As in Apple's recipe, one slice takes the cache and the next takes its positions. That lets MIL infer
                 # the other sizes.
@@ -84,6 +92,7 @@ class _Rewriter:
                     data = self._slice(cache, self._op("slice_update", self._type(cache), update=data))
                 self._bind(op, input=self._homes[cache], data=data)
                 self._block.operations.append(op)
+                zero = self._read_back(cache) if any(op is other for other in unread) else zero
             else:
                 self._block.operations.append(op)
         # Both the old states and the new ones may be called keyCache.
@@ -95,6 +104,31 @@ class _Rewriter:
                 self._type(next(iter(one.corners)))
             )
         prune(self._function)
+
+    def _unread_writes(self) -> list[Any]:
+        """The writes after which nothing reads their pool, as in a hybrid, whose recurrent states are only stored."""
+        uses = (op for op in self._ops if op.type in ("read_state", "write_state"))
+        last = {self._homes[_operand(op, "input")]: op for op in uses}
+        return [op for op in last.values() if op.type == "write_state"]
+
+    def _read_back(self, cache: str) -> str:
+        """Zero times an element of the cache, for the next op to add to its operand.
+
+        Apple's test of a write that nothing reads is expected to fail (coremltools, test_torch_stateful_model.py).
+        """
+        one = helper.create_valuetype_tensor([1] * 4, MIL_pb2.FLOAT16)
+        scalar = helper.create_valuetype_tensor([], MIL_pb2.FLOAT16)
+        whole = self._append(self._op("read_state", self._type(cache), input=self._homes[cache]))
+        corner = self._constant(np.array(self._pools[self._homes[cache]].corners[cache], np.int32))
+        cell = self._op("slice_by_size", one, x=whole, begin=corner, size=self._constant(np.ones(4, np.int32)))
+        number = self._append(self._op("squeeze", scalar, x=self._append(cell)))
+        return self._append(self._op("mul", scalar, x=number, y=self._constant(np.float16(0))))
+
+    def _as_type(self, scalar: str, dtype: int) -> str:
+        if dtype == MIL_pb2.FLOAT16:
+            return scalar
+        kind = helper.create_valuetype_tensor([], dtype)
+        return self._append(self._op("cast", kind, x=scalar, dtype=self._constant(np.str_("fp32"))))
 
     def _slice(self, cache: str, op: Any) -> str:
         """Appends `op`, a slice of the cache, as a slice of its pool. Without bounds it takes the whole cache."""
@@ -128,7 +162,7 @@ class _Rewriter:
             self._made[key] = self._append(op)
         return self._made.get((bound, *offset), bound)
 
-    def _constant(self, array: np.ndarray) -> str:
+    def _constant(self, array: np.ndarray | np.generic) -> str:
         if (key := (array.dtype, array.tobytes())) not in self._made:
             value = helper.create_tensor_value(array) if array.ndim else helper.create_scalar_value(array)
             op = self._op("const", value.type)

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from convert_cli.assemble.pruning import prune
 from convert_cli.coremltools_internals import helper
-from convert_cli.export import constants
+from convert_cli.export import constants, held_caches
 from convert_cli.export.pipeline import Plan
 from convert_cli.export.sections import Section, model_path, state_name
 from convert_cli.lower.pipeline import input_edges
@@ -65,6 +65,19 @@ class Lowered:
         """Each section's weights, by their names in its template."""
         return [dict(self._weights(number)) for number in range(len(self.templates))]
 
+    @cached_property
+    def outputs(self) -> dict[Node, str]:
+        """The values that the app gets, with their names."""
+        return dict(held_caches.find(self.plan.output.graph).values()) | {self.plan.output: self.plan.interface.output}
+
+    @cached_property
+    def hands_over(self) -> bool:
+        """Whether the CPU's packages can give the body all that it needs of the weightless first section."""
+        sections = self.plan.sections
+        read = {node for section in sections if section.place == "body" for node in section.inputs}
+        edges = zip(sections[0].outputs, self.templates[0].outputs, strict=True)
+        return sections[1].place == "before" and all(edge.can_be_output for node, edge in edges if node in read)
+
     def _weights(self, number: int) -> Iterator[tuple[str, PlannedWeight]]:
         section, template = self.plan.sections[number], self.templates[number]
         for result in (result for op in template.block.operations for result in op.outputs):
@@ -108,13 +121,16 @@ class Stitcher:
     def stitch(self, part: range) -> Stitched:
         """Joins the sections of one package. Call it for each package in order.
 
-        Each package gets its own copy of the weightless first section, and of the earlier caches that it reads.
+        Each package gets its own copy of the earlier caches that it reads. It gets one of the weightless first section
+        too, unless packages for the CPU come first and hand over its results.
         """
         sections = self._plan.sections
         result = Stitched(MIL_pb2.Function(opset=self._lowered.templates[0].function.opset))
-        repeated = [0, *self._shared_caches(part.start, sections[part.start : part.stop])]
+        first = [] if self._lowered.hands_over and sections[part.start].place == "body" else [0]
+        caches_read = self._shared_caches(part.start, sections[part.start : part.stop])
+        repeated = [*first, *caches_read]
         made = {node for number in (*repeated, *part) for node in sections[number].outputs}
-        carried = [node for number in (*repeated[1:], *part) for node in sections[number].inputs if node not in made]
+        carried = [node for number in (*caches_read, *part) for node in sections[number].inputs if node not in made]
         for node in dict.fromkeys([*self._plan.inputs.values(), *carried]):
             result.inputs[self._bound[node]] = node
             result.function.inputs.add(name=self._bound[node], type=self._types[self._bound[node]])
@@ -123,9 +139,12 @@ class Stitcher:
             self._add(result, number, emitted)
         later = sections[part.stop :]
         caches = [sections[number] for number in self._shared_caches(part.stop, later)]
-        wanted = {self._plan.output, *(node for section in (*later, *caches) for node in section.inputs)}
+        wanted = {*self._lowered.outputs, *(node for section in (*later, *caches) for node in section.inputs)}
         wanted -= {node for section in caches for node in section.outputs}
-        outputs = (node for number in part for node in sections[number].outputs if node in wanted)
+        gives_first = self._lowered.hands_over and first and later and later[0].place == "body"
+        outputs = (
+            node for at in ([0, *part] if gives_first else part) for node in sections[at].outputs if node in wanted
+        )
         result.block.outputs.extend(dict.fromkeys(self._bound[node] for node in outputs))
         if len(part) + 1 < len(sections):
             prune(result.function)
@@ -145,6 +164,7 @@ class Stitcher:
             local[formal.name] = str(state_name(handle))
             result.function.inputs.add(name=local[formal.name], type=formal.type)
         results = dict(zip(section.outputs, template.block.outputs, strict=True))
+        public = {name: self._lowered.outputs[node] for node, name in results.items() if node in self._lowered.outputs}
         for op in template.block.operations:
             name = op.outputs[0].name if op.outputs else ""
             if op.type == "const" or name in weights:
@@ -153,13 +173,13 @@ class Stitcher:
             module = section.nodes[template.origins[name]].meta.get("module") if name in template.origins else None
             copy = block.operations.add()
             copy.CopyFrom(op)
-            self._rename(copy, local, model_path(module or section.layer or ""), results.get(self._plan.output))
+            self._rename(copy, local, model_path(module or section.layer or ""), public)
             self._types.update((output.name, output.type) for output in copy.outputs)
         self._bound |= {node: local[name] for node, name in results.items()}
         if section.layer:
             self.layers.append((model_path(section.layer), self._bound[section.hidden] if section.hidden else None))
 
-    def _rename(self, op: Any, local: dict[str, str], module: str, result: str | None) -> None:
+    def _rename(self, op: Any, local: dict[str, str], module: str, public: Mapping[str, str]) -> None:
         for argument in op.inputs.values():
             for binding in argument.arguments:
                 if binding.name:
@@ -168,25 +188,23 @@ class Stitcher:
             for formal in block.inputs:
                 local[formal.name] = formal.name = names.name(module, "argument", next(self._numbers))
             for inner in block.operations:
-                self._rename(inner, local, module, None)
+                self._rename(inner, local, module, {})
             block.outputs[:] = [local[name] for name in block.outputs]
         for output in op.outputs:
-            fresh = (
-                self._plan.interface.output
-                if output.name == result
-                else names.name(module, op.type, next(self._numbers))
-            )
+            fresh = public.get(output.name) or names.name(module, op.type, next(self._numbers))
             local[output.name] = output.name = fresh
         label = op.outputs[0].name if op.outputs else names.name(module, op.type, next(self._numbers))
         op.attributes["name"].immediateValue.tensor.strings.values[:] = [label]
 
     def _constant(self, result: Stitched, op: Any, weight: PlannedWeight | None, emitted: dict[Any, str]) -> str:
         """A constant is emitted once, however many ops and sections use it."""
-        key = weight.key if weight else op.attributes["val"].SerializeToString()
+        key = (
+            (weight.key, op.outputs[0].type.SerializeToString()) if weight else op.attributes["val"].SerializeToString()
+        )
         if key not in emitted:
             copy = result.block.operations.add(type="const", outputs=op.outputs)
             copy.attributes["name"].CopyFrom(op.attributes["name"])
-            self._rename(copy, {}, weight.path if weight else "", None)
+            self._rename(copy, {}, weight.path if weight else "", {})
             emitted[key] = copy.outputs[0].name
             if weight:
                 result.weights[emitted[key]] = weight

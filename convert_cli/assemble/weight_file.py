@@ -1,7 +1,8 @@
 """Streams a package's weights from the checkpoint to its weight file, and points the program at them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from coremltools.proto import MIL_pb2
 
+from convert_cli.assemble import kernels
 from convert_cli.assemble.blob_writer import BlobWriter
 from convert_cli.assemble.stitch import Lowered, PlannedWeight, Stitched
 from convert_cli.coremltools_internals import helper
@@ -74,7 +76,7 @@ def weight_ops(functions: Iterable[Stitched]) -> Iterator[tuple[Any, PlannedWeig
 
 def write(
     package: Path,
-    functions: Iterable[Stitched],
+    functions: Collection[Stitched],
     encoded: Mapping[str, EncodedWeight],
     ios: int,
     advance: Callable[[int], None],
@@ -82,7 +84,9 @@ def write(
     """Writes the package's weight file. A weight that several functions use is stored once."""
     (package / WEIGHTS).parent.mkdir(parents=True)
     offsets: dict[Any, int] = {}
-    with BlobWriter(package / WEIGHTS) as blobs:
+    with BlobWriter(package / WEIGHTS) as blobs, ExitStack() as stack:
+        for function in functions:
+            stack.enter_context(kernels.as_matrices(function))
         for op, weight in weight_ops(functions):
             if weight.path in encoded:
                 encoded[weight.path].emit(op, blobs, ios)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import sys
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -17,8 +18,11 @@ from convert_cli.assemble.origins import origin_of
 from convert_cli.assemble.partition import partition
 from convert_cli.assemble.stitch import Lowered, Stitched, Stitcher
 from convert_cli.assemble.weight_file import EncodedWeight
+from convert_cli.export.held_caches import find as find_held_caches
+from convert_cli.export.pipeline import Plan
 from convert_cli.export.recurrent import STORE
-from convert_cli.package import filenames, manifest
+from convert_cli.package import filenames, held_caches, manifest, placement
+from convert_cli.package.held_caches import HeldCache
 from convert_cli.package.metadata import Metadata
 from convert_cli.progress import Progress
 
@@ -34,9 +38,11 @@ def write(
     """The first function is the default one. `encoded` is keyed by the weights' paths, and `form` names the task."""
     settings, size, numbers = metadata.settings, partial(weight_file.stored_bytes, encoded=encoded), itertools.count()
     stitchers = {name: Stitcher(function, numbers) for name, function in functions.items()}
+    most = settings.max_size or (sys.maxsize if settings.is_folder else None)
+    cuts = partition(list(functions.values()), most, size, len(metadata.weight_errors))
     packages = [
         {name: stitcher.stitch(part) for (name, stitcher), part in zip(stitchers.items(), parts, strict=True)}
-        for parts in partition(list(functions.values()), settings.max_size, size, len(metadata.weight_errors))
+        for parts in cuts
     ]
     plan = next(iter(functions.values())).plan
     if plan.interface.cache:
@@ -60,14 +66,31 @@ def write(
         progress("Writing weights", done, total)
 
     paths = [filenames.part(path, number) for number in range(len(packages))] if settings.is_folder else [path]
+    caches = _held_caches(functions[plan.interface.default_function])
+    facts = held_caches.entries(caches) | {manifest.CAN_REWIND: json.dumps(_can_rewind(plan, caches, settings.tokens))}
     for place, package in zip(paths, packages, strict=True):
         weight_file.write(place, package.values(), encoded, settings.ios, advance)
-        write_program(place, _specification(package, functions, metadata))
+        write_program(place, _specification(package, functions, metadata, facts))
     if settings.is_folder:
-        manifest.write(path, paths, metadata, form)
+        units = [_compute_units(plan, parts[0]) for parts in cuts]
+        manifest.write(path, dict(zip(paths, units, strict=True)), metadata, form)
 
 
-def _specification(package: dict[str, Stitched], functions: Mapping[str, Lowered], metadata: Metadata) -> Any:
+def _compute_units(plan: Plan, part: range) -> str:
+    if not plan.interface.for_neural_engine:
+        return placement.GPU
+    is_body = any(plan.sections[number].place == "body" for number in part)
+    return placement.NEURAL_ENGINE if is_body else placement.CPU
+
+
+def _held_caches(function: Lowered) -> tuple[HeldCache, ...]:
+    found = find_held_caches(function.plan.output.graph).items()
+    return tuple(HeldCache(str(one.target), function.outputs[new], one.meta["val"].shape[2]) for one, (new, _) in found)
+
+
+def _specification(
+    package: dict[str, Stitched], functions: Mapping[str, Lowered], metadata: Metadata, facts: Mapping[str, str]
+) -> Any:
     spec = Model_pb2.Model(specificationVersion=metadata.settings.specification)
     spec.mlProgram.version = 1
     for name, stitched in package.items():
@@ -77,14 +100,14 @@ def _specification(package: dict[str, Stitched], functions: Mapping[str, Lowered
     if len(package) > 1:
         spec.description.defaultFunctionName = next(iter(package))
     description.describe_model(spec, metadata)
-    spec.description.metadata.userDefined[manifest.CAN_REWIND] = json.dumps(_can_rewind(functions))
+    spec.description.metadata.userDefined.update(facts)
     return spec
 
 
-def _can_rewind(functions: Mapping[str, Lowered]) -> bool:
-    """A recurrent state has mixed all earlier tokens together, so it cannot go back to one of them."""
-    sections = (section for function in functions.values() for section in function.plan.sections)
-    return not any(node.target is STORE for section in sections for node in section.nodes)
+def _can_rewind(plan: Plan, caches: tuple[HeldCache, ...], context: int) -> bool:
+    """A recurrent state has mixed all earlier tokens together, and a ring has overwritten some of them."""
+    is_recurrent = any(node.target is STORE for section in plan.sections for node in section.nodes)
+    return not is_recurrent and all(cache.slots >= context for cache in caches)
 
 
 def write_program(path: Path, spec: Any) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from convert_cli.package.features import Feature, Signature
@@ -39,18 +39,21 @@ class _Buffer:
     last: int
 
 
-def activations(function: Function, signature: Signature) -> Activations:
-    """Ops run in the program's order, and a result is freed after its last use. A loop's body is not counted."""
+def activations(function: Function, signature: Signature, caches: Collection[str] = ()) -> Activations:
+    """Ops run in the program's order, and a result is freed after its last use. A loop's body is not counted.
+
+    `caches` names the inputs and outputs that stand in for states.
+    """
     body = function.body
+    outputs = tuple(value for value in body.outputs if value.name not in caches)
     ops = [(op, op.uses()) for op in body.ops if not op.is_constexpr]
     shapes = _Shapes(function, signature)
     last_use = {value: step for step, (_, used) in enumerate(ops) for value in used}
     last_use |= dict.fromkeys(body.outputs, len(ops))
     # The app holds the inputs throughout.
-    buffers = {
-        value: _Buffer(shapes.bytes(value) if value.type.kind != "state" else 0, 0, len(ops)) for value in body.inputs
-    }
-    states = {buffers[value] for value in body.inputs if value.type.kind == "state"}
+    held = [value for value in body.inputs if value.type.kind == "state" or value.name in caches]
+    buffers = {value: _Buffer(0 if value in held else shapes.bytes(value), 0, len(ops)) for value in body.inputs}
+    states = {buffers[value] for value in held}
     changes = [0] * (len(ops) + 2)
     for step, (op, used) in enumerate(ops):
         source = buffers.get(next(iter(op.inputs.get("x") or op.inputs.get("input") or ()), None))  # type: ignore[arg-type]
@@ -65,13 +68,13 @@ def activations(function: Function, signature: Signature) -> Activations:
         if op.type == "scaled_dot_product_attention":
             changes[step] += (scores := _score_bytes(op, shapes))
             changes[step + 1] -= scores
-    for buffer in set(buffers.values()) - {buffers.get(value) for value in body.outputs}:
+    for buffer in set(buffers.values()) - {buffers.get(value) for value in outputs}:
         changes[buffer.first] += buffer.bytes
         changes[buffer.last + 1] -= buffer.bytes
-    live, head = list(itertools.accumulate(changes)), _head(body.outputs)
+    live, head = list(itertools.accumulate(changes)), _head(outputs)
     layers_end = next((step for step, (op, _) in enumerate(ops) if op in head), len(ops))
-    rows = math.prod(shapes.of(max(body.outputs, key=shapes.bytes))[:-1]) if body.outputs else 1
-    return Activations(max(live), max(live[:layers_end], default=0), sum(map(shapes.bytes, body.outputs)), rows)
+    rows = math.prod(shapes.of(max(outputs, key=shapes.bytes))[:-1]) if outputs else 1
+    return Activations(max(live), max(live[:layers_end], default=0), sum(map(shapes.bytes, outputs)), rows)
 
 
 def _head(outputs: tuple[Value, ...]) -> set[Op]:
@@ -82,7 +85,7 @@ def _head(outputs: tuple[Value, ...]) -> set[Op]:
         op = pending.pop().producer
         if op and op not in head and op.outputs[0].type.dtype.startswith("fp"):
             head.add(op)
-            pending += [] if op.type in ("linear", "matmul") else op.uses()
+            pending += [] if op.type in ("conv", "linear", "matmul") else op.uses()
     return head
 
 

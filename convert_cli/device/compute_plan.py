@@ -32,9 +32,9 @@ def is_available(ios: int) -> bool:
 
 def placements(bundle: Bundle, compute_units: str) -> dict[str, Counter[str]]:
     """By device, how many ops of each kind. coremltools can ask only about the default function."""
-    units = ct.ComputeUnit[compute_units.upper().replace("-", "_")]
     found: dict[str, Counter[str]] = {}
     for package in bundle.packages:
+        units = ct.ComputeUnit[bundle.units_for(package, compute_units).upper().replace("-", "_")]
         try:
             for device, kind in _placed(package, units):
                 found.setdefault(device, Counter())[kind] += 1

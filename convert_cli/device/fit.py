@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.filesize import decimal
 
 from convert_cli import tasks
-from convert_cli.device import untried
+from convert_cli.device import neural_engine, untried
 from convert_cli.device.memory import Estimate, estimate
 from convert_cli.package.bundle import Bundle
 from convert_cli.settings import DEFAULT_BITS, Settings
@@ -27,7 +27,8 @@ def notes(bundle: Bundle) -> tuple[str, ...]:
     if memory.decompressed_total > memory.total:
         line += f", or {decimal(memory.decompressed_total)} with the weights decompressed"
     largest = max(package.bytes for package in bundle.packages)
-    return f"{line}.", *warnings(largest, memory, bundle.metadata.settings), *untried.notes(bundle)
+    limits = warnings(largest, memory, bundle.metadata.settings)
+    return f"{line}.", *limits, *neural_engine.notes(bundle), *untried.notes(bundle)
 
 
 def warnings(package_bytes: int, memory: Estimate, settings: Settings) -> tuple[str, ...]:

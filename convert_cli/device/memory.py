@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from convert_cli.device.activations import activations
 from convert_cli.device.weights import Weights, by_format
+from convert_cli.package import held_caches
 from convert_cli.package.bundle import Bundle
 
 # Core ML decompresses every weight ahead of time before this iOS ("What's New" in coremltools' guide to optimization).
@@ -15,6 +16,7 @@ class Estimate:
     """The sizes are in bytes, with every package loaded, during the call that takes the most memory."""
 
     weights: int
+    # With the caches that the caller holds.
     states: int
     activations: int
     logits: int
@@ -46,13 +48,14 @@ def estimate(bundle: Bundle) -> Estimate:
     whole, formats = bundle.whole, by_format(bundle.packages)
     weights = sum(formats.values(), Weights())
     functions = [(whole.functions[name], signature) for name, signature in whole.signatures.items()]
+    held = {name for cache in held_caches.of(whole) for name in (cache.input, cache.output)}
     states = {
         value.name: value.type.bytes
         for function, _ in functions
         for value in function.body.inputs
-        if value.type.kind == "state"
+        if value.type.kind == "state" or value.name in held
     }
-    call = max((activations(*pair) for pair in functions), key=lambda call: call.peak_bytes + call.output_bytes)
+    call = max((activations(*pair, held) for pair in functions), key=lambda call: call.peak_bytes + call.output_bytes)
     return Estimate(
         weights=weights.bytes if whole.ios >= _DECOMPRESSES_ON_THE_FLY else weights.decompressed_bytes,
         states=sum(states.values()),

@@ -1,17 +1,18 @@
-"""What is known to keep a model, or an op, off the Neural Engine. Finding nothing promises no placement.
+"""What is reported to keep a model off the Neural Engine. `package/placement.py` has the rules for single ops.
 
 Each rule names its source, and docs/iphone.md links them. CoreML-LLM is john-rocky/CoreML-LLM.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from convert_cli import tasks
+from convert_cli.package import filenames, placement
 from convert_cli.package.bundle import Bundle
-from convert_cli.package.program import Function, Op, Value
+from convert_cli.package.reader import Package
 
 _MOST_STATES = 2
-_LONGEST_AXIS = 16_384
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Obstacles:
 
 
 def obstacles(bundle: Bundle) -> Obstacles:
+    """The packages that a manifest gives to the CPU are left out."""
     whole = bundle.whole
     inputs = [feature for signature in whole.signatures.values() for feature in signature.inputs.values()]
     # coremltools' guide: "Neural Engine With Flexible Input Shapes" in the FAQs.
     if ranged := next((feature for feature in inputs if feature.is_flexible and not feature.choices), None):
         return Obstacles((f"{ranged.name} has a flexible shape. --static makes a form that has none.",), {})
-    return Obstacles(tuple(_states(bundle)), {name: _by_reason(whole.functions[name]) for name in whole.signatures})
+    meant = [package for package in bundle.packages if bundle.compute_units[package.path] != placement.CPU]
+    return Obstacles(tuple(_states(bundle)), {name: _by_reason(meant, name) for name in whole.signatures})
 
 
 def _states(bundle: Bundle) -> Iterator[str]:
@@ -41,44 +44,27 @@ def _states(bundle: Bundle) -> Iterator[str]:
         yield f"A package has {most} states and several functions. An iPhone is reported to refuse that there."
 
 
-def _by_reason(function: Function) -> dict[str, Counter[str]]:
+def _by_reason(packages: Iterable[Package], function: str) -> dict[str, Counter[str]]:
     found: dict[str, Counter[str]] = {}
-    for op in function.body.walk():
-        if not op.is_constexpr and (reason := _reason(op)):
+    for op in (op for package in packages for op in package.functions[function].body.walk()):
+        if reason := placement.obstacle(op):
             found.setdefault(reason, Counter())[op.type] += 1
     return dict(sorted(found.items(), key=lambda entry: -entry[1].total()))
 
 
-def _reason(op: Op) -> str | None:
-    """The first reason why the op would not run on the Neural Engine, if any is known."""
-    # Other operands, such as axes and the bounds of a slice, are integers wherever the op runs.
-    data = [*op.outputs, *(value for name in ("x", "y", "values") for value in op.inputs.get(name, ()))]
-    types = {value.type.dtype for value in data}
-    # coremltools' guide, "Typed Execution".
-    if "fp32" in types:
-        return "fp32"
-    # CoreML-LLM, docs/BENCHMARKING.md.
-    if op.type.startswith(("gather", "scatter")):
-        return "lookups"
-    # CoreML-LLM, docs/ARCHITECTURE.md. Quantised activations are not integer arithmetic.
-    if types & {"int32", "int16", "uint16"}:
-        return "integers"
-    # CoreML-LLM, docs/QWEN35_NEXT_SESSION.md.
-    if op.type == "cumsum":
-        return "running sums"
-    if op.type == "matmul" and len(op.outputs[0].type.shape) == 5:
-        return "products of rank 5"
-    # ANEMLL, anemll/models/llama_model.py.
-    if any(size and size > _LONGEST_AXIS for value in data for size in value.type.shape):
-        return f"an axis past {_LONGEST_AXIS:,}"
-    # coremltools' guide, "Performance" under quantization.
-    if any(map(_has_blocks, op.uses())):
-        return "weights scaled by block"
-    return None
-
-
-def _has_blocks(weight: Value) -> bool:
-    op = weight.producer
-    if op is None or op.type != "constexpr_blockwise_shift_scale":
-        return False
-    return sum(size != 1 for size in op.inputs["scale"][0].type.shape[-2:]) > 1
+def notes(bundle: Bundle) -> tuple[str, ...]:
+    """What the user should know after a conversion for the Neural Engine."""
+    if not tasks.of(bundle.metadata.settings).interface.for_neural_engine:
+        return ()
+    if not filenames.is_split(bundle.path):
+        return (
+            "Its lookups and masks cannot run on the Neural Engine. --max-size puts them in a package for the CPU.",
+        )
+    others = [package for package in bundle.packages if bundle.compute_units[package.path] == placement.GPU]
+    if not others:
+        return ()
+    reasons = dict.fromkeys(reason for function in others[0].signatures for reason in _by_reason(others, function))
+    return (
+        f"The manifest gives {len(others)} of the {len(bundle.packages)} packages to the GPU, because they have what "
+        f"the Neural Engine is reported not to take: {', '.join(reasons)}.",
+    )

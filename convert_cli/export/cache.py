@@ -67,20 +67,19 @@ _KNOWN_LAYERS = (
 
 @dataclass(frozen=True)
 class CachePositions:
-    """Where one call writes, and what a layer reads. In a static step the bounds are scalar tensors."""
+    """The slots that one call writes, and those that a layer reads."""
 
     begin: Any
     end: Any
     oldest: Any
     span: int
+    # Where a slot's number is not its position, as in a ring: the first new token's position, and what to add to the
+    # number of each key that is read to get its position.
+    first_token: torch.Tensor | None = None
+    key_offsets: torch.Tensor | None = None
 
     def corners(self) -> tuple[torch.Tensor, ...]:
-        return tuple(
-            position * torch.tensor([0, 0, 1, 0], dtype=torch.int32)
-            if isinstance(position, torch.Tensor)
-            else CORNER(position)
-            for position in (self.begin, self.end, self.oldest)
-        )
+        return tuple(map(CORNER, (self.begin, self.end, self.oldest)))
 
 
 class _Layer(cache_utils.CacheLayerMixin):
@@ -100,11 +99,12 @@ class _Layer(cache_utils.CacheLayerMixin):
         pairs = zip(self.handles, (keys, values), strict=True)
         return tuple(EXTEND(handle, new, *self.corners, self.positions.span) for handle, new in pairs)
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.positions.span, self.positions.oldest
+    def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
+        reach = self.positions
+        return reach.span, reach.oldest if reach.key_offsets is None else reach.key_offsets
 
-    def get_seq_length(self) -> int:
-        return self.positions.begin
+    def get_seq_length(self) -> Any:
+        return self.positions.begin if self.positions.first_token is None else self.positions.first_token
 
     def get_max_length(self) -> int:
         return -1

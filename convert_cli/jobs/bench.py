@@ -23,8 +23,9 @@ from convert_cli.package.bundle import Bundle
 from convert_cli.parity import limits
 from convert_cli.parity.passages import PASSAGES
 from convert_cli.progress import Progress
+from convert_cli.runtime.driver import open_bundle
 from convert_cli.runtime.selection import choose_runtime
-from convert_cli.simulator.simulator import Simulator
+from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
 from convert_cli.tasks.decoding import Decoder
 from convert_cli.version import __version__
@@ -67,10 +68,11 @@ def bench(path: Path, units: Sequence[str], timeout: float, trust_remote_code: b
     ids = tokenizer.encode("\n\n".join(PASSAGES))[: min(settings.tokens, _PROMPT_TOKENS + _NEW_TOKENS)]
     prompt = len(ids) - min(_NEW_TOKENS, len(ids) // 2)
     progress("Running the simulator")
-    decoder = Decoder(Simulator(bundle.whole), tasks.of_text(settings), manifest.can_rewind(bundle.packages[0]))
+    simulator = open_bundle(bundle, GateOptions(runtime="simulator"))
+    decoder = Decoder(simulator, tasks.of_text(settings), manifest.can_rewind(bundle.packages[0]))
     expected = np.stack(list(trial.steps(decoder, ids, prompt)))
     # The simulator keeps weights in memory, which the trials need.
-    del decoder
+    del decoder, simulator
     most, results = limits.of_rounding(settings).max_kl or 0.0, []
     for name in units:
         progress(f"Trying {name}")

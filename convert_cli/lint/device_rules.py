@@ -105,8 +105,8 @@ def _bare_update(package: Package, function: Function) -> Iterator[str]:
 def _unread_write(package: Package, function: Function) -> Iterator[str]:
     last_uses = {op.inputs["input"][0]: op for op in _ops(function, "read_state", "write_state")}
     for state, op in last_uses.items():
-        if op.type == "write_state" and getattr(op.inputs["data"][0].producer, "type", None) != "slice_update":
-            yield f"The state {state.name} is written whole, and not read back"
+        if op.type == "write_state":
+            yield f"The state {state.name} is written, and not read back"
 
 
 @_rule("state-output", "An iPhone's compiler has crashed on that", "john-rocky/CoreML-LLM, E4B_MULTIMODAL_BUILD.md")

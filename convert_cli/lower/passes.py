@@ -47,7 +47,10 @@ def origin(op: Operation) -> int | None:
     return int(scope[0]) if scope else None
 
 
-def optimise(program: Program, half: bool, exact_inputs: Collection[Var], fp32_nodes: Collection[int]) -> None:
+def optimise(
+    program: Program, half: bool, exact_inputs: Collection[Var], fp32_nodes: Collection[int], rounded: Collection[int]
+) -> None:
+    """The outputs whose numbers are in `rounded` become fp16 even if they are made from integers."""
     function = program.functions["main"]
 
     def narrows(op: Operation) -> bool:
@@ -57,6 +60,7 @@ def optimise(program: Program, half: bool, exact_inputs: Collection[Var], fp32_n
     _run(program, _TIDY)
     if half:
         exact = narrow(program, exact_inputs, narrows)
+        exact -= {function.outputs[number] for number in rounded}
         exact |= {var for op in function.operations if origin(op) in fp32_nodes for var in op.outputs}
         weight_placeholders.absorb_casts(function)
         with function:
@@ -65,6 +69,10 @@ def optimise(program: Program, half: bool, exact_inputs: Collection[Var], fp32_n
             function.set_outputs([mb.cast(x=var, dtype="fp16") if cast else var for var, cast in pairs])
     _run(program, _FINISH)
     coremltools_internals.check_program(program)
+
+
+def finish_copy(program: Program) -> None:
+    _run(program, ("common::dead_code_elimination", "common::dedup_op_and_var_names"))
 
 
 def _run(program: Program, names: Iterable[str]) -> None:

@@ -47,17 +47,13 @@ def store(node: Node, state: Var, value: Var) -> Var:
 
 
 @lowers(EXTEND)
-def extend(node: Node, state: Var, new: Var, begin: Var, end: Var, oldest: Var, span: Var | int) -> Var:
+def extend(node: Node, state: Var, new: Var, begin: Var, end: Var, oldest: Var, span: Var) -> Var:
     masks = {"begin_mask": _ALL_BUT_POSITIONS, "end_mask": _ALL_BUT_POSITIONS}
     updated = mb.slice_update(
         x=mb.read_state(input=state), update=mb.cast(x=new, dtype="fp16"), begin=begin, end=end, **masks
     )
     seen = mb.coreml_update_state(state=state, value=updated)
-    if not isinstance(span, int):
-        seen = mb.slice_by_index(x=seen, begin=oldest, end=end, **masks)
-    elif span < seen.shape[2]:
-        seen = mb.slice_by_size(x=seen, begin=oldest, size=list(node.meta["val"].shape))
-    return mb.cast(x=seen, dtype="fp32")
+    return mb.cast(x=mb.slice_by_index(x=seen, begin=oldest, end=end, **masks), dtype="fp32")
 
 
 @lowers(CORNER)

@@ -19,6 +19,7 @@ from convert_cli.export import constants
 from convert_cli.export.sections import Section
 from convert_cli.interface import CacheLayout
 from convert_cli.lower import (
+    channels_first,
     expert_blocks,  # noqa: F401
     passes,
     scans,  # noqa: F401
@@ -37,6 +38,23 @@ class Edge:
 
     dtype: str
     shape: tuple[int | None, ...]
+    # Whether rows of that shape pass as `[1, width, 1, rows]`.
+    is_channels_first: bool = False
+
+    @property
+    def can_be_output(self) -> bool:
+        """Whether a model can return such a value."""
+        return bool(self.shape) and self.dtype in ("fp16", "fp32", "int32")
+
+
+@dataclass(frozen=True)
+class ForNeuralEngine:
+    """What a plan for the Neural Engine asks of a section's outputs, by their numbers."""
+
+    # These keep their own shape, because the app or the CPU reads them.
+    plain: frozenset[int]
+    # These are made from integers, and yet need not be exact.
+    rounded: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,13 @@ class _Exporter(MILProtoExporter):
         return helper.create_scalar_value(0)
 
 
-def lower(section: Section, edges: tuple[Edge, ...], cache: CacheLayout | None, settings: Settings) -> Template:
+def lower(
+    section: Section,
+    edges: tuple[Edge, ...],
+    cache: CacheLayout | None,
+    settings: Settings,
+    neural_engine: ForNeuralEngine | None = None,
+) -> Template:
     """Lowers one section. Call it inside `coreml_patches.applied()`."""
     symbols: dict[str, Any] = {}
     formal = {node: _placeholder(node, edge, symbols) for node, edge in zip(section.inputs, edges, strict=True)}
@@ -89,10 +113,23 @@ def lower(section: Section, edges: tuple[Edge, ...], cache: CacheLayout | None, 
                 values |= {source: _constant(source) for source in node.all_input_nodes if source not in values}
                 values[node] = _lower_node(node, values)
         function.set_outputs([values[node] for node in section.outputs])
-    program = Program()
-    program.add_function("main", function)
+    program = _program(function)
     fp32_nodes = {number for number, node in enumerate(section.nodes) if node.meta.get("fp32")}
-    passes.optimise(program, settings.precision == "fp16", exact, fp32_nodes)
+    passes.optimise(
+        program, settings.precision == "fp16", exact, fp32_nodes, neural_engine.rounded if neural_engine else ()
+    )
+    outputs = tuple(map(_edge, function.outputs))
+    if neural_engine:
+        outputs = tuple(
+            Edge(
+                edge.dtype,
+                edge.shape,
+                number not in neural_engine.plain and channels_first.suits(edge.dtype, edge.shape),
+            )
+            for number, edge in enumerate(outputs)
+        )
+        function = channels_first.rewrite(function, _with_channels_first(edges), _with_channels_first(outputs))
+        passes.finish_copy(program := _program(function))
 
     exporter = _Exporter(program, settings.specification)
     serialised = exporter.convert_function(function, coremltools_internals.opset(settings.specification))
@@ -105,7 +142,17 @@ def lower(section: Section, edges: tuple[Edge, ...], cache: CacheLayout | None, 
         for op in function.operations
         if op.op_type == weight_placeholders.OP_TYPE
     }
-    return Template(serialised, tuple(map(_edge, function.outputs)), numbers, exporter.arrays, origins)
+    return Template(serialised, outputs, numbers, exporter.arrays, origins)
+
+
+def _program(function: Function) -> Program:
+    program = Program()
+    program.add_function("main", function)
+    return program
+
+
+def _with_channels_first(edges: tuple[Edge, ...]) -> list[int]:
+    return [number for number, edge in enumerate(edges) if edge.is_channels_first]
 
 
 def _lift_constants(block: Any) -> None:

@@ -23,8 +23,8 @@ class constexpr_placeholder(Operation):
         return types.tensor(types.string_to_builtin(self.dtype.val), tuple(map(int, self.shape.val)))
 
 
-def placeholder(number: int, shape: tuple[int, ...]) -> Var:
-    return mb.constexpr_placeholder(number=number, shape=np.array(shape, np.int32), dtype="fp32")
+def placeholder(number: int, shape: tuple[int, ...], dtype: str = "fp32") -> Var:
+    return mb.constexpr_placeholder(number=number, shape=np.array(shape, np.int32), dtype=dtype)
 
 
 def absorb_casts(function: Function) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from convert_cli import tasks
 from convert_cli.errors import InputError
-from convert_cli.package import filenames, manifest, names
+from convert_cli.package import filenames, manifest, names, placement
 from convert_cli.package.features import Feature, Signature
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.program import Block, Function, Value
@@ -47,6 +47,15 @@ class Bundle:
         return found
 
     @cached_property
+    def compute_units(self) -> dict[Path, str | None]:
+        """What the manifest gives each package, by its path."""
+        return manifest.parts(self.path) if filenames.is_split(self.path) else {self.path: None}
+
+    def units_for(self, package: Package, chosen: str) -> str:
+        """A package that the manifest gives to the CPU stays there, whatever is chosen for the others."""
+        return placement.CPU if self.compute_units[package.path] == placement.CPU else chosen
+
+    @cached_property
     def metadata(self) -> Metadata:
         metadata = Metadata.of(self.packages[0])
         if metadata.settings.is_folder and not filenames.is_split(self.path):
@@ -71,6 +80,7 @@ def _join(packages: list[Package], name: str) -> tuple[Function, Signature]:
     known: dict[str, Value] = {}
     inputs: list[Value] = []
     features: dict[str, Feature] = {}
+    outputs: dict[str, Feature] = {}
     for package in packages:
         body, signature = package.function(name).body, package.signatures[name]
         for value in body.inputs:
@@ -83,11 +93,12 @@ def _join(packages: list[Package], name: str) -> tuple[Function, Signature]:
         for op in body.walk():
             op.inputs = {key: tuple(joined.get(value, value) for value in given) for key, given in op.inputs.items()}
         known |= {value.name: value for value in body.outputs}
-    if all(map(names.is_internal, signature.outputs)):
+        outputs |= {key: feature for key, feature in signature.outputs.items() if not names.is_internal(key)}
+    if any(map(names.is_internal, signature.outputs)):
         raise InputError(f"{package.path} is the last package, and gives no logits.", _AGAIN)
     bodies = [package.function(name).body for package in packages]
     constants, ops = (tuple(itertools.chain(*(getattr(one, part) for one in bodies))) for part in ("constants", "ops"))
     given = {key: feature for key, feature in features.items() if known[key].type.kind != "state"}
     states = {key: feature for key, feature in features.items() if key not in given}
-    function = dataclasses.replace(package.function(name), body=Block(tuple(inputs), constants, ops, body.outputs))
-    return function, Signature(given, signature.outputs, states)
+    body = Block(tuple(inputs), constants, ops, tuple(known[key] for key in outputs))
+    return dataclasses.replace(package.function(name), body=body), Signature(given, outputs, states)

@@ -1,16 +1,19 @@
 """The manifest of a folder of packages: their order, what passes between them, and the tokenizer."""
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from convert_cli.errors import ConversionError, InputError
-from convert_cli.package import filenames
+from convert_cli.package import filenames, held_caches, placement
 from convert_cli.package.features import Feature
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.reader import Package
 
-FORMAT = 1
+# Format 2 has caches that the caller holds. A folder without any is still written as format 1, which more apps read.
+FORMAT = 2
 # The key in a package's metadata that says whether a call may go back to an earlier position.
 CAN_REWIND = "coreml-convert.can_rewind"
 
@@ -20,12 +23,14 @@ def can_rewind(package: Package) -> bool:
     return package.metadata.get(CAN_REWIND) == "true"
 
 
-def write(folder: Path, parts: list[Path], metadata: Metadata, form: str) -> None:
+def write(folder: Path, parts: Mapping[Path, str], metadata: Metadata, form: str) -> None:
+    """`parts` gives the compute units that each package is meant for."""
     settings, packages = metadata.settings, [Package.open(path) for path in parts]
     if (largest := max(package.bytes for package in packages)) > (settings.max_size or largest):
         raise ConversionError(f"A package came to {largest:,} bytes, past --max-size.", "Give a slightly smaller size.")
+    caches = held_caches.of(packages[0])
     content = {
-        "format": FORMAT,
+        "format": FORMAT if caches else 1,
         "model": metadata.model,
         "form": form,
         "context": settings.tokens,
@@ -34,18 +39,20 @@ def write(folder: Path, parts: list[Path], metadata: Metadata, form: str) -> Non
         "stop_ids": metadata.stop_ids,
         **({"usage": metadata.usage} if metadata.usage else {}),
         "tokenizer": filenames.SPLIT_TOKENIZER,
-        "packages": [_entry(package) for package in packages],
+        "caches": list(map(dataclasses.asdict, caches)),
+        "packages": [_entry(package, parts[package.path]) for package in packages],
     }
     (folder / filenames.SPLIT_MANIFEST).write_text(json.dumps(content, indent=2) + "\n")
 
 
-def parts(folder: Path) -> list[Path]:
+def parts(folder: Path) -> dict[Path, str | None]:
+    """The packages in order, each with its compute units. The first manifests gave none."""
     path = folder / filenames.SPLIT_MANIFEST
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
             raise InputError(f"{folder} was made by a later coreml-convert.", "Upgrade coreml-convert.")
-        found = [folder / entry["path"] for entry in content["packages"]]
+        found = {folder / entry["path"]: entry.get("compute_units") for entry in content["packages"]}
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, or is not a manifest of packages.", "Convert the model again.") from error
     if not found or any(part.resolve().parent != folder.resolve() for part in found):
@@ -53,12 +60,14 @@ def parts(folder: Path) -> list[Path]:
     return found
 
 
-def _entry(package: Package) -> dict[str, Any]:
+def _entry(package: Package, compute_units: str) -> dict[str, Any]:
+    if compute_units == placement.NEURAL_ENGINE and not placement.suits_neural_engine(package):
+        compute_units = placement.GPU
     functions = {
         name: {role: list(map(_feature, getattr(signature, role).values())) for role in ("inputs", "outputs", "states")}
         for name, signature in package.signatures.items()
     }
-    return {"path": package.path.name, "bytes": package.bytes, "functions": functions}
+    return {"path": package.path.name, "bytes": package.bytes, "compute_units": compute_units, "functions": functions}
 
 
 def _feature(feature: Feature) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from convert_cli.tasks.text import LOGITS
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
 
+POSITION, TOKEN_COUNT = "position", "tokenCount"
 _PREFILL_TOKENS = 64
 _LARGEST_MEASURED = 4096
 
@@ -37,8 +38,6 @@ class Static(CachedTask):
             )
         super().__init__(settings)
         self._counts = {"prefill": min(_PREFILL_TOKENS, self.size), "decode": 1}
-        # The cache has room for the padding of a chunk that holds the context's last token.
-        self._cache = CacheLayout(self.size + self._counts["prefill"] - 1, is_joined=True)
 
     @staticmethod
     def applies(settings: Settings) -> bool:
@@ -47,16 +46,16 @@ class Static(CachedTask):
     @property
     def interface(self) -> Interface:
         def inputs(count: int) -> dict[str, Input]:
-            numbers = ("position", "tokenCount") if self.settings.last_logits and count > 1 else ("position",)
+            numbers = (POSITION, TOKEN_COUNT) if self.settings.last_logits and count > 1 else (POSITION,)
             return {TOKENS: Input("int32", (1, count))} | dict.fromkeys(numbers, Input("int32", (1,)))
 
-        return Interface({function: inputs(count) for function, count in self._counts.items()}, LOGITS, self._cache)
+        functions = {function: inputs(count) for function, count in self._counts.items()}
+        return Interface(functions, LOGITS, CacheLayout(self.size), for_neural_engine=True)
 
     def step(self, model: Any, function: str) -> "Step":
         from convert_cli.export.static_step import StaticStep
 
-        count, positions = self._counts[function], self._cache.aligned_positions
-        return StaticStep(model, count, self.size, positions, self.settings.last_logits)
+        return StaticStep(model, self._counts[function], self.size, self.settings.last_logits)
 
     def for_measuring(self, tokens: int) -> Settings:
         return self.resized(tokens) if self.size > _LARGEST_MEASURED else self.settings
@@ -64,8 +63,9 @@ class Static(CachedTask):
     def call(self, caller: Caller, ids: Sequence[int], earlier: int, rows: Sequence[int]) -> Call:
         function = "decode" if len(ids) == 1 else "prefill"
         padded = [*ids, *[0] * (self._counts[function] - len(ids))]
-        values = zip(self.interface.functions[function], ([padded], [earlier], [len(ids)]), strict=False)
-        return Call({name: integers(value) for name, value in values}, rows, function)
+        # Whoever holds the caches needs the count, even where the package does not take it.
+        values = {TOKENS: [padded], POSITION: [earlier], TOKEN_COUNT: [len(ids)]}
+        return Call({name: integers(value) for name, value in values.items()}, rows, function)
 
     def suited(self, probe: Probe) -> Probe:
         """Cuts each call into pieces that the prefill function takes."""

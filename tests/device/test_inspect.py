@@ -69,7 +69,7 @@ def test_a_split_static_compressed_model(folder, cli):
     status, output, _ = cli("inspect", folder)
     count = len(list(folder.glob("*.mlpackage")))
     assert status == 0 and count > 1
-    for fact in (f"in {count} packages", "[1, 64] in prefill", "[1, 1] in decode", "an estimated", "- lookups: "):
+    for fact in (f"in {count} packages", "[1, 64] in prefill", "[1, 1] in decode", "an estimated", "No known obstacle"):
         assert fact in output
     assert 8 < float(re.search(r"int8: .*, ([\d.]+) bits per weight", output)[1]) < 8.5
     assert "Compute plan" not in output
@@ -85,7 +85,7 @@ def test_what_the_functions_share_counts_once(folder):
     memory = estimate(bundle)
     on_disk = sum(file.stat().st_size for file in folder.rglob("weight.bin"))
     assert 0.9 * on_disk < memory.weights < on_disk
-    assert memory.states == sum(2 * math.prod(one.shape) for one in bundle.whole.states.values())
+    assert memory.states == 4 * 2 * math.prod((1, 2, 80, 16)) * 2
     assert memory.logits == 2 * 320
 
 

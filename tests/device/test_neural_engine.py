@@ -20,6 +20,11 @@ def scaled(x, *blocks):
         (lambda x: mb.sin(x=x), tensor(4, dtype="fp32"), {"fp32": {"sin": 1}}),
         (lambda x: mb.gather(x=random(9, 4), indices=x), tensor(2, dtype="int32"), {"lookups": {"gather": 1}}),
         (lambda x: mb.add(x=x, y=1), tensor(2, dtype="int32"), {"integers": {"add": 1}}),
+        (
+            lambda x: mb.select(cond=mb.less(x=x, y=x), a=x, b=x),
+            tensor(4),
+            {"integers": {"less": 1}, "selections": {"select": 1}},
+        ),
         (lambda x: mb.cumsum(x=x), tensor(4), {"running sums": {"cumsum": 1}}),
         (lambda x: mb.matmul(x=x, y=x), tensor(2, 2, 2, 2, 2), {"products of rank 5": {"matmul": 1}}),
         (lambda x: mb.abs(x=x), tensor(16385), {"an axis past 16,384": {"abs": 1}}),

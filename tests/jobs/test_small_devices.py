@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 
 import convert_cli
-from convert_cli.device.neural_engine import obstacles
 from convert_cli.errors import InputError
 from convert_cli.package.bundle import Bundle
 from convert_cli.parity import limits
 from convert_cli.settings import Settings
 from convert_cli.simulator.simulator import Simulator
-from convert_cli.simulator.states import state_spans, tightened
 from convert_cli.tasks import stateful
 from tests.parity.damage import Copy
 from tests.runtime.test_coreml import StandIn
@@ -68,23 +66,13 @@ def test_a_static_package_has_no_flexible_shape_no_fp32_and_one_copy_of_its_weig
         "prefill": (1, 64),
         "decode": (1, 1),
     }
-    assert package.signatures["prefill"].states == package.signatures["decode"].states
     results = [value for function in package.functions.values() for op in function.body.ops for value in op.outputs]
     assert not any(None in value.type.shape or value.type.dtype == "fp32" for value in results)
     prefill, decode = (
-        {op.inputs["weight"][0].data.start for op in function.body.ops if op.type == "linear"}
+        {op.inputs["weight"][0].data.start for op in function.body.ops if op.type == "conv"}
         for function in package.functions.values()
     )
-    assert prefill == decode
-
-
-def test_each_static_package_keeps_its_caches_in_one_state(converted):
-    bundle = Bundle.open(converted("gemma4_text", context=80, static=True, max_size=400_000))
-    counts = [[len(signature.states) for signature in package.signatures.values()] for package in bundle.packages]
-    assert {count for package in counts for count in package} == {0, 1} and not obstacles(bundle).general
-    for function in Simulator(bundle.whole).package.functions.values():
-        ops = tightened(function.body)
-        assert not any(ops[index].type == "linear" for span in state_spans(ops) for index in span)
+    assert prefill == decode and len(prefill) == 4 * 7 + 1
 
 
 def test_a_static_chunk_may_be_padded_past_the_last_position(tiny, tmp_path):
@@ -96,7 +84,9 @@ def test_a_static_chunk_may_be_padded_past_the_last_position(tiny, tmp_path):
 def test_static_functions_are_cut_alike_though_one_repeats_a_weight_for_each_token(tiny, tmp_path):
     model = tiny("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"])
     done = convert_cli.convert(model, output=tmp_path / "split", context=8, static=True, max_size="300kB")
-    assert done.passed and len(Bundle.open(done.path).packages) > 1
+    units = list(Bundle.open(done.path).compute_units.values())
+    assert done.passed and units[:2] == ["cpu-only", "cpu-and-gpu"]
+    assert any("packages to the GPU" in note and "lookups" in note for note in done.notes)
 
 
 def test_compare_keeps_the_variants_that_fit(tiny, cli):
@@ -105,22 +95,15 @@ def test_compare_keeps_the_variants_that_fit(tiny, cli):
     assert status == 3 and "int8" in output and "fp32 is left out: --max-size" in message
 
 
-def test_caches_that_overlap_in_their_state_fail_the_gate(converted, tmp_path):
-    """Were the calls taken through a layer at a time all the same, each layer would find its own keys."""
+def test_keys_that_are_stored_as_values_fail_the_gate(converted, tmp_path):
     copy = Copy(converted("mistral", context=80, static=True), tmp_path)
-    for function in copy.spec.mlProgram.functions.values():
-        for op in function.block_specializations[function.opset].operations:
-            values = op.attributes["val"].immediateValue.tensor.ints.values if op.type == "const" else ()
-            if len(values) == 4 and op.outputs[0].name in bounds(function) and values[1] >= 4 + values[0]:
-                values[1] -= 4
+    entries = copy.spec.description.metadata.userDefined
+    caches = json.loads(entries["coreml-convert.caches"])
+    # These are the keys and the values of the second layer.
+    caches[2]["output"], caches[3]["output"] = caches[3]["output"], caches[2]["output"]
+    entries["coreml-convert.caches"] = json.dumps(caches)
     (variant,) = convert_cli.verify(copy.save()).variants
-    assert variant.failures and variant.first_diverging_layer == 0
-
-
-def bounds(function):
-    ops = function.block_specializations[function.opset].operations
-    operands = {"add": ["y"], "slice_by_index": ["begin", "end"]}
-    return {op.inputs[operand].arguments[0].name for op in ops for operand in operands.get(op.type, ())}
+    assert variant.failures and variant.first_diverging_layer == 1
 
 
 def test_a_damaged_folder_is_refused(converted, tmp_path):

@@ -67,6 +67,11 @@ FORMS = {
     "static Gemma 4": ("gemma4_text", {}, {"static": True}),
     "split": ("gemma4_text", {}, {"max_size": "160kB"}),
     "split and static": ("llama", {}, {"static": True, "max_size": "200kB"}),
+    "split and static Gemma 4": (
+        "gemma4_text",
+        {"head_dim": 256, "global_head_dim": 512},
+        {"static": True, "max_size": "1MB"},
+    ),
     "int8": ("llama", {}, {"weights": "int8", "calibration": "none"}),
     "int4": ("llama", {}, {"weights": "int4", "calibration": "none"}),
     "static palettes": ("llama", {}, {"static": True, "weights": "lut6", "calibration": "none"}),

@@ -90,12 +90,12 @@ def test_stored_packages_get_warnings_and_no_error():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("llama", {"context": 64}),
         ("gemma2", {"context": 64}),
         ("gemma4_text", {"context": 64}),
         ("gemma4_text", {"length": 24}),
         ("gemma4_text", {"context": 64, "max_size": 160_000}),
         ("mistral", {"context": 80, "static": True}),
+        ("gemma4_text", {"context": 80, "static": True, "max_size": 400_000}),
         ("lfm2", {"context": 64}),
     ],
     ids=str,

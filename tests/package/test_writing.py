@@ -48,6 +48,7 @@ def test_the_weight_file_has_coremltools_bytes(tmp_path):
         ("gemma4_text", {"context": 64}),
         ("gemma4_text", {"length": 24}),
         ("mistral", {"context": 80, "static": True}),
+        ("gpt2", {"context": 8, "static": True, "weights": "lut4", "calibration": "none"}),
         ("gpt2", {"length": 8, "target": "ios16", "precision": "fp32"}),
         ("llama", {"length": 8, "weights": "int4", "calibration": "none"}),
     ],

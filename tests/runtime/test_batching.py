@@ -12,6 +12,7 @@ from convert_cli.calls import Call, NonFinite
 from convert_cli.package.blob_reader import Blob
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.reader import Package
+from convert_cli.runtime import caller
 from convert_cli.simulator import batched_function, batching, binding, constants
 from convert_cli.simulator.simulator import Simulator
 from convert_cli.simulator.states import State
@@ -71,8 +72,8 @@ def test_wide_products_take_fewer_tokens_at_once(converted, monkeypatch):
 
 def test_only_so_many_runs_hold_their_states_at_once(converted, monkeypatch):
     bundle = Bundle.open(converted("llama", static=True, context=128))
-    package, held, counts, read = bundle.whole, set(), [], State.read
-    (state,) = (value for value in package.function().body.inputs if value.type.kind == "state")
+    package, held, counts, read = caller.in_program(bundle.whole), set(), [], State.read
+    state_bytes = sum(value.type.bytes for value in package.function().body.inputs if value.type.kind == "state")
     settings = bundle.metadata.settings
     runs = [
         [tasks.of(settings).call("static", [5, 6, first], 0, [2]), tasks.of(settings).call("static", [9], 3, [0])]
@@ -86,9 +87,9 @@ def test_only_so_many_runs_hold_their_states_at_once(converted, monkeypatch):
         return read(state)
 
     monkeypatch.setattr(State, "read", spy)
-    monkeypatch.setattr(batching, "WAITING_BYTES", 2 * state.type.bytes)
+    monkeypatch.setattr(batching, "WAITING_BYTES", 2 * state_bytes)
     torch.testing.assert_close(torch.cat(list(Simulator(package).output_rows(runs))), expected, atol=0.02, rtol=0)
-    assert max(counts) == 2 * state.type.bytes
+    assert max(counts) == 2 * state_bytes
 
 
 def test_each_weight_is_read_once_and_the_head_sees_only_wanted_rows(decoder, monkeypatch):

@@ -12,10 +12,8 @@ import pytest
 import torch
 from coremltools.converters.mil import Builder as mb
 
-from convert_cli import tasks
 from convert_cli.calls import Call
 from convert_cli.errors import ConversionError, InputError
-from convert_cli.package.bundle import Bundle
 from convert_cli.package.reader import Package
 from convert_cli.runtime import coreml
 from convert_cli.runtime.selection import choose_runtime, open_runtime
@@ -77,13 +75,14 @@ def test_a_package_without_states(tmp_path, monkeypatch):
     assert coreml.CoreML(package).start().predict({"x": np.array([-2.0])})["y"] == 2
 
 
-def test_a_static_package_shares_one_state_between_its_functions(converted, request):
-    bundle = Bundle.open(converted("mistral", context=80, static=True))
-    request.getfixturevalue("mac")
-    spans = [(0, 64), (64, 70), (70, 71)]
-    run = [tasks.of(bundle.metadata.settings).call("static", range(9 + a, 9 + b), a, [0]) for a, b in spans]
-    runtime = open_runtime(bundle.whole)
-    actual, expected = (torch.cat(list(one.output_rows([run]))) for one in (runtime, Simulator(bundle.whole)))
+def test_a_static_package_of_format_1_shares_one_state_between_its_functions(mac):
+    package = Package.open(Path(__file__).parents[1] / "stored/format-1/static.mlpackage")
+    run = [
+        Call({"inputIds": np.array([[9, 10, 11, 0]], np.int32), "position": np.array([0], np.int32)}, [2], "prefill"),
+        Call({"inputIds": np.array([[12]], np.int32), "position": np.array([3], np.int32)}, [0], "decode"),
+    ]
+    runtime = open_runtime(package)
+    actual, expected = (torch.cat(list(one.output_rows([run]))) for one in (runtime, Simulator(package)))
     torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
     assert [runtime.model(name).options["function_name"] for name in ("prefill", "decode")] == ["prefill", "decode"]
 

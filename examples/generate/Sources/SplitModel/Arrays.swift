@@ -11,18 +11,26 @@ func integers(_ values: [Int], shape: [Int]) throws -> MLMultiArray {
 
 func halfZeros(shape: [Int]) throws -> MLMultiArray {
     let array = try MLMultiArray(shape: shape.map { NSNumber(value: $0) }, dataType: .float16)
-    for index in 0..<array.count {
-        array[index] = NSNumber(value: 0)
-    }
+    array.withUnsafeMutableBufferPointer(ofType: Float16.self) { values, _ in values.update(repeating: 0) }
     return array
+}
+
+/// Core ML may pad an output's rows. Outputs of the Neural Engine are also reported to give strides of zero.
+func elementStrides(of array: MLMultiArray) -> [Int] {
+    var strides: [Int] = array.strides.map { $0.intValue }
+    var least = 1
+    for axis in strides.indices.reversed() {
+        strides[axis] = strides[axis] > 0 ? strides[axis] : least
+        least = strides[axis] * array.shape[axis].intValue
+    }
+    return strides
 }
 
 /// The logits at one position of `[1, positions, vocabulary]`.
 func scores(in logits: MLMultiArray, row: Int) -> [Float] {
     let width: Int = logits.shape[2].intValue
-    // Core ML may pad the rows. Outputs of the Neural Engine are also reported to give strides of zero.
-    let step: Int = max(logits.strides[2].intValue, 1)
-    let start: Int = row * max(logits.strides[1].intValue, width * step)
+    let strides: [Int] = elementStrides(of: logits)
+    let (start, step) = (row * strides[1], strides[2])
     let isHalf = logits.dataType == .float16
     return logits.withUnsafeBytes { (bytes: UnsafeRawBufferPointer) -> [Float] in
         (0..<width).map { (token: Int) -> Float in

@@ -11,21 +11,21 @@ final class Chain {
     private var states: [Int: MLState] = [:]
     private var temporaries: [URL] = []
 
-    init(packages: [URL], computeUnits: MLComputeUnits) async throws {
+    init(packages: [URL], computeUnits: [MLComputeUnits]) async throws {
         var urls: [URL] = []
-        for source in packages {
+        for (source, units) in zip(packages, computeUnits) {
             var compiled = source.deletingPathExtension().appendingPathExtension("mlmodelc")
             if !FileManager.default.fileExists(atPath: compiled.path) {
                 compiled = try await MLModel.compileModel(at: source)
                 temporaries.append(compiled)
             }
             urls.append(compiled)
-            let model = try await Chain.load(compiled, function: nil, computeUnits: computeUnits)
+            let model = try await Chain.load(compiled, function: nil, computeUnits: units)
             models.append(model)
         }
         guard models.contains(where: { $0.modelDescription.inputDescriptionsByName["position"] != nil }) else { return }
-        for url in urls {
-            let model = try await Chain.load(url, function: "decode", computeUnits: computeUnits)
+        for (url, units) in zip(urls, computeUnits) {
+            let model = try await Chain.load(url, function: "decode", computeUnits: units)
             decoders.append(model)
         }
     }
@@ -41,12 +41,16 @@ final class Chain {
     }
 
     /// How many tokens a fixed-length model takes, or a static one's `prefill`.
-    var tokenCount: Int {
-        let inputs = models.compactMap { $0.modelDescription.inputDescriptionsByName["inputIds"] }
-        return inputs.first?.multiArrayConstraint?.shape.last?.intValue ?? 1
+    var tokenCount: Int { shape(of: "inputIds")?.last ?? 1 }
+
+    /// The shape of an input of the default functions.
+    func shape(of name: String) -> [Int]? {
+        let inputs = models.compactMap { $0.modelDescription.inputDescriptionsByName[name] }
+        return inputs.first?.multiArrayConstraint?.shape.map { $0.intValue }
     }
 
-    func logits(inputs: [String: MLMultiArray], decodes: Bool) throws -> MLMultiArray {
+    /// The inputs, with the outputs of all the packages.
+    func run(inputs: [String: MLMultiArray], decodes: Bool) throws -> [String: MLMultiArray] {
         var values = inputs
         for (index, model) in (decodes ? decoders : models).enumerated() {
             var features: [String: Any] = [:]
@@ -70,8 +74,7 @@ final class Chain {
                 values[name] = results.featureValue(for: name)?.multiArrayValue
             }
         }
-        guard let result = values["logits"] else { throw Failure("No package gives logits.") }
-        return result
+        return values
     }
 
     private static func load(_ url: URL, function: String?, computeUnits: MLComputeUnits) async throws -> MLModel {

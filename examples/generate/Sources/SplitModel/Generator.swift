@@ -19,21 +19,22 @@ public final class Generator {
     /// The most tokens that the model holds.
     public var context: Int { predictor.facts.context }
 
-    /// A folder that `convert --max-size` wrote.
-    public convenience init(folder: URL, computeUnits: MLComputeUnits = .cpuAndGPU) async throws {
+    /// A folder that `convert --max-size` wrote. Without `computeUnits`, each package gets those in the manifest.
+    public convenience init(folder: URL, computeUnits: MLComputeUnits? = nil) async throws {
         let manifest = try Manifest.read(folder: folder)
         let tokenizer = try await Generator.loadTokenizer(from: folder.appendingPathComponent(manifest.tokenizer))
         let packages: [URL] = manifest.packages.map { folder.appendingPathComponent($0.path) }
-        let chain = try await Chain(packages: packages, computeUnits: computeUnits)
-        self.init(tokenizer: tokenizer, predictor: Predictor(chain: chain, facts: manifest.facts))
+        let units: [MLComputeUnits] = manifest.packages.map { $0.units(chosen: computeUnits) }
+        let chain = try await Chain(packages: packages, computeUnits: units)
+        self.init(tokenizer: tokenizer, predictor: try Predictor(chain: chain, facts: manifest.facts))
     }
 
     /// One `.mlpackage` or `.mlmodelc`, and its `.tokenizer` folder.
     public convenience init(model: URL, tokenizer folder: URL, computeUnits: MLComputeUnits = .cpuAndGPU) async throws {
         let tokenizer = try await Generator.loadTokenizer(from: folder)
-        let chain = try await Chain(packages: [model], computeUnits: computeUnits)
+        let chain = try await Chain(packages: [model], computeUnits: [computeUnits])
         let facts = try Facts.read(metadata: chain.metadata)
-        self.init(tokenizer: tokenizer, predictor: Predictor(chain: chain, facts: facts))
+        self.init(tokenizer: tokenizer, predictor: try Predictor(chain: chain, facts: facts))
     }
 
     private init(tokenizer: any Tokenizer, predictor: Predictor) {

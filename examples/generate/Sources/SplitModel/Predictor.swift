@@ -8,11 +8,13 @@ final class Predictor {
 
     let facts: Facts
     private let chain: Chain
+    private let caches: Caches
     private var cached: [Int] = []
 
-    init(chain: Chain, facts: Facts) {
+    init(chain: Chain, facts: Facts) throws {
         self.chain = chain
         self.facts = facts
+        caches = try Caches(entries: facts.caches, chain: chain)
     }
 
     func logits(after tokens: [Int]) throws -> [Float] {
@@ -40,14 +42,14 @@ final class Predictor {
         while shared < min(cached.count, tokens.count - 1), cached[shared] == tokens[shared] {
             shared += 1
         }
-        // A recurrent state cannot go back, so the text starts again from position 0, which clears it.
+        // Neither a recurrent state nor a ring can go back, so the text starts again from position 0.
         return facts.canRewind || shared == cached.count ? shared : 0
     }
 
     private func predict(_ ids: [Int], at position: Int) throws -> MLMultiArray {
         let decodes: Bool = facts.form == .static && ids.count == 1
         let length: Int = facts.form == .stateful || decodes ? ids.count : chain.tokenCount
-        var inputs: [String: MLMultiArray] = [:]
+        var inputs: [String: MLMultiArray] = caches.arrays
         switch facts.form {
         case .stateful:
             // The package reads only the mask's shape, and builds its own masks.
@@ -61,6 +63,9 @@ final class Predictor {
         }
         let padding = [Int](repeating: 0, count: length - ids.count)
         inputs["inputIds"] = try integers(ids + padding, shape: [1, length])
-        return try chain.logits(inputs: inputs, decodes: decodes)
+        let outputs = try chain.run(inputs: inputs, decodes: decodes)
+        try caches.store(outputs, position: position, count: ids.count)
+        guard let logits = outputs["logits"] else { throw Failure("No package gives logits.") }
+        return logits
     }
 }

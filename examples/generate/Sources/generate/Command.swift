@@ -15,8 +15,8 @@ struct Command {
             "cpu-and-gpu": .cpuAndGPU, "cpu-only": .cpuOnly, "cpu-and-ne": .cpuAndNeuralEngine, "all": .all,
         ]
         let arguments = Array(CommandLine.arguments.dropFirst())
-        let unitsName: String = arguments.count == 3 ? arguments[2] : "cpu-and-gpu"
-        guard (1...3).contains(arguments.count), let chosen = units[unitsName] else { stop(usage, status: 2) }
+        let chosen: MLComputeUnits? = arguments.count == 3 ? units[arguments[2]] : nil
+        guard (1...2).contains(arguments.count) || chosen != nil else { stop(usage, status: 2) }
         do {
             let generator = try await load(URL(fileURLWithPath: arguments[0]), computeUnits: chosen)
             if arguments.count > 1, arguments[1] != "-" {
@@ -36,12 +36,12 @@ struct Command {
         }
     }
 
-    static func load(_ url: URL, computeUnits: MLComputeUnits) async throws -> Generator {
+    static func load(_ url: URL, computeUnits: MLComputeUnits?) async throws -> Generator {
         guard ["mlpackage", "mlmodelc"].contains(url.pathExtension) else {
             return try await Generator(folder: url, computeUnits: computeUnits)
         }
         let tokenizer = url.deletingPathExtension().appendingPathExtension("tokenizer")
-        return try await Generator(model: url, tokenizer: tokenizer, computeUnits: computeUnits)
+        return try await Generator(model: url, tokenizer: tokenizer, computeUnits: computeUnits ?? .cpuAndGPU)
     }
 
     static func stop(_ message: String, status: Int32) -> Never {
