@@ -1,5 +1,7 @@
 """Our default package beside what unpatched `ct.convert` makes of the stateful recipe in Apple's Llama 3.1 article."""
 
+from collections import Counter
+
 import coremltools as ct
 import numpy as np
 import pytest
@@ -11,16 +13,30 @@ from convert_cli.tasks import stateful
 from tests import tiny as checkpoints
 
 CONTEXT = 64
-_NORM = "A norm divides by its row's largest value first, so that the squares fit fp16."
-_MASK = "The package builds its own mask, because swift-transformers passes one of zeros."
-_FLAG = "The flag for position 0 tells Apple's caller from swift-transformers."
-ONLY_OURS = {
-    **dict.fromkeys(("abs", "reduce_max", "clip", "real_div", "square"), _NORM),
-    **dict.fromkeys(("less_equal", "greater_equal", "logical_and", "logical_not"), _MASK),
-    **dict.fromkeys(("less", "greater", "equal", "maximum"), _FLAG),
-    "select": "A negative token id counts from the end of the table, as coremltools' own pass for `gather` has it.",
-}
-ONLY_THEIRS = {"pow": "Ours squares with `square`."}
+LAYERS = 4
+# Each difference: its reason, how often it occurs, the ops that only we have, and those that only the recipe has.
+DIFFERENCES = [
+    ("A norm divides by its row's largest value first, so that the squares fit fp16.", 2 * LAYERS + 1,
+     "abs reduce_max clip real_div square real_div square", "pow"),
+    ("Query heads that share keys are stacked, so that no cache is repeated.", LAYERS,
+     "reshape reshape", "expand_dims tile reshape expand_dims tile reshape"),
+    ("The mask is repeated for the stacked heads, once for all layers.", 1, "tile", ""),
+    ("Each slice of a state has its own read. The recipe updates what the layer before read back.", LAYERS - 1,
+     "read_state read_state", ""),
+    ("A layer has several rows of our states, so the end of its slice differs from the first layer's too.", LAYERS - 1,
+     "concat", ""),
+    ("Sizes are sliced from a shape and stay scalars. coremltools gathers them in 16 bits.", 1,
+     "slice_by_index slice_by_index", "cast gather cast cast gather cast expand_dims expand_dims"),
+    ("Rotary angles count from the text's start, and are an fp32 product, since fp16 rounds positions past 2,048.", 1,
+     "sub add expand_dims mul cast expand_dims cast expand_dims", "linear"),
+    ("The flag for position 0 tells Apple's caller from swift-transformers.", 1,
+     "slice_by_index less cast greater cast equal cast read_state slice_by_index mul maximum "
+     "read_state slice_update write_state read_state slice_by_index reshape sub cast", ""),
+    ("The package builds its own mask, because swift-transformers passes one of zeros.", 1,
+     "range_1d range_1d reshape less_equal greater_equal logical_and logical_not cast mul", ""),
+    ("Token ids stay in 32 bits, and a negative one counts from the table's end, as in coremltools' own pass.", 1,
+     "greater_equal add select", "cast"),
+]  # fmt: skip
 
 
 class Recipe(torch.nn.Module):
@@ -83,9 +99,23 @@ def test_both_compute_the_same_through_the_same_interface(packages):
         assert ours == theirs
 
 
-def test_each_kind_of_op_that_only_one_has_is_accounted_for(packages):
-    ours, theirs = ({op.type for op in package.function().body.ops} for package in packages)
-    assert ours - theirs <= ONLY_OURS.keys() and theirs - ours <= ONLY_THEIRS.keys(), (ours - theirs, theirs - ours)
+def test_each_op_that_only_one_has_is_accounted_for(packages):
+    ours, theirs = (Counter(op.type for op in package.function().body.ops) for package in packages)
+    for _, times, only_ours, only_theirs in DIFFERENCES:
+        ours.subtract(only_ours.split() * times)
+        theirs.subtract(only_theirs.split() * times)
+    assert ours == theirs and min(ours.values()) >= 0
+
+
+def test_the_layers_have_the_same_products_in_the_same_order(packages):
+    def products(package):
+        kinds = ("linear", "scaled_dot_product_attention", "silu", "rsqrt")
+        ops = [op for op in package.function().body.ops if op.type in kinds]
+        return [(op.type, *op.inputs, op.outputs[0].type.dtype, op.outputs[0].type.shape[-1]) for op in ops]
+
+    ours, theirs = map(products, packages)
+    # The recipe's first product gives the rotary angles.
+    assert ours == theirs[1:] and len(ours) == 11 * LAYERS + 2
 
 
 def test_the_states_are_written_and_attended_to_with_the_same_ops_and_operands(packages):
