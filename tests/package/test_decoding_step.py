@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.decoding_step import count
 from convert_cli.calls import Call
+from convert_cli.package.bundle import Bundle
 from convert_cli.package.reader import Package
 from convert_cli.simulator.simulator import Simulator
 from convert_cli.tasks import stateful
@@ -51,3 +53,14 @@ def test_a_causal_mask_takes_at_most_twelve_ops(converted):
     mask = next(op.inputs["attn_mask"][0] for op in ops if op.type == "scaled_dot_product_attention")
     own = ancestors(mask) - ancestors(next(op.outputs[0] for op in ops if op.type == "cos"))
     assert len(own) <= 12 and "gather" not in {op.type for op in own}
+
+
+def test_a_static_step_reads_the_same_at_any_position_and_a_sliding_layer_only_its_window(converted):
+    """These models differ in their window alone, which is 8 of the 80 tokens."""
+    full, sliding = (Bundle.open(converted(kind, context=80, static=True)) for kind in ("llama", "mistral"))
+    assert count(full, 3) == count(full, 79)
+    # Each of four layers has keys and values of 64 bytes a slot. A step reads them to append, and again to attend.
+    saved, in_caches = count(full, 79)[1] - count(sliding, 79)[1], 4 * 2 * 64 * (80 - 8) * 2
+    assert in_caches < saved < 1.2 * in_caches
+    flexible = Bundle.open(converted("llama", context=64))
+    assert count(flexible, 3)[1] < count(flexible, 63)[1] < count(full, 3)[1]
