@@ -22,8 +22,6 @@ class Input:
 class CacheLayout:
     # No call writes past this many positions.
     positions: int
-    # Whether keys and values share one state. Otherwise they have one each.
-    is_joined: bool = False
 
     @property
     def aligned_positions(self) -> int:
