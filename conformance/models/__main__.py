@@ -57,7 +57,7 @@ def _run(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def _warm_up() -> None:
+def _warm_up(package: str) -> None:
     """Does once, ahead of all forks, the imports and tables of a first conversion."""
     import torch
 
@@ -66,7 +66,7 @@ def _warm_up() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         trial.save_checkpoint("llama", Path(scratch))
-        trial.outcome(scratch, "stateful", ["fp16"])
+        trial.outcome(scratch, package, ["fp16"])
     gc.freeze()
 
 
@@ -89,10 +89,13 @@ def main() -> int:
     names = [] if options.table else options.types or every
     worse = []
     if names:
-        _warm_up()
+        _warm_up(options.packages[-1])
     for name in names:
         passed = {package for package, result in kept[name].items() if result["status"] == "pass"}
         packages = [package for package in options.packages if not (options.failing and package in passed)]
+        # Core AI gets the same export as a stateful package, so it cannot pass where that is refused.
+        if packages == ["coreai"] and kept[name].get("stateful", {}).get("status") in ("refused", "untried"):
+            continue
         if not packages:
             continue
         start, results = time.monotonic(), _run(name, argparse.Namespace(packages=packages, fp32=options.fp32))

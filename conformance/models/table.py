@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 _PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 _MARK = "<!-- `make models` writes the rest of this page. -->"
-_PACKAGES = {"fixed": "fixed-length", "stateful": "stateful"}
+_PACKAGES = {"fixed": "fixed-length", "stateful": "stateful", "coreai": "Core AI"}
 _WORDS = {"refused": "refused", "fail": "fails the gate", "untried": "not tried", "crash": "crashes"}
 # The type of each real checkpoint that the sweep runs.
 REAL = {
@@ -35,9 +35,10 @@ _GROUPS = {
 
 def write(results: dict[str, dict[str, Any]]) -> str:
     """Returns the totals."""
+    passing = " | ".join(f"pass {package}" for package in _PACKAGES.values())
     totals = [
-        f"| types in transformers {transformers.__version__} | all | pass fixed-length | pass stateful | not tried |",
-        "| --- | --- | --- | --- | --- |",
+        f"| types in transformers {transformers.__version__} | all | {passing} | not tried |",
+        "| --- " * 6 + "|",
     ]
     for title, names in _GROUPS.items():
         statuses = [[results[name].get(kind, {}).get("status", "untried") for name in names] for kind in _PACKAGES]
@@ -45,7 +46,13 @@ def write(results: dict[str, dict[str, Any]]) -> str:
         totals.append(f"| {title} | {' | '.join(map(str, counts))} |")
     lines = [*totals]
     for title, names in {"real checkpoints": list(REAL), **_GROUPS}.items():
-        lines += ["", f"### {title.capitalize()}", "", "| type | fixed-length | stateful |", "| --- | --- | --- |"]
+        lines += [
+            "",
+            f"### {title.capitalize()}",
+            "",
+            f"| type | {' | '.join(_PACKAGES.values())} |",
+            "| --- " * 4 + "|",
+        ]
         for name in names:
             cells = " | ".join(_cell(results[name].get(kind)) for kind in _PACKAGES)
             lines.append(f"| {f'`{REAL[name]}`: {name}' if name in REAL else f'`{name}`'} | {cells} |")
@@ -66,7 +73,9 @@ def _causes(results: dict[str, dict[str, Any]]) -> list[str]:
         causes = {kind: outcomes[kind]["cause"] for kind in _PACKAGES if "cause" in outcomes.get(kind, {})}
         for cause in dict.fromkeys(causes.values()):
             kinds = [_PACKAGES[kind] for kind in causes if causes[kind] == cause]
-            shared["both" if len(kinds) > 1 else kinds[0], cause.replace("|", "\\|")].append(f"`{name}`")
+            shared["all" if len(kinds) == len(_PACKAGES) else ", ".join(kinds), cause.replace("|", "\\|")].append(
+                f"`{name}`"
+            )
     return [
         f"| {', '.join(names)} | {kind} | {cause[0].upper()}{cause[1:]} |" for (kind, cause), names in shared.items()
     ]

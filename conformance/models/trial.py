@@ -14,7 +14,12 @@ from tests import tiny
 
 # Past a window of 8 and a chunk of a scan, and no multiple of either.
 TOKENS = 45
-KINDS = {"fixed": "length", "stateful": "context"}
+KINDS: dict[str, dict[str, Any]] = {
+    "fixed": {"length": TOKENS, "runtime": "simulator"},
+    "stateful": {"context": TOKENS, "runtime": "simulator"},
+    # The runtime that a model of real size gets.
+    "coreai": {"context": TOKENS, "target": "ios27", "runtime": "coreai-widened"},
+}
 # Earlier tokens must move the logits by this much KL, ten times the gate's limit, or a pass would prove little.
 _LEAST_SENSITIVITY = 0.01
 
@@ -59,7 +64,7 @@ def _sensitivity(model: Any) -> float:
 def outcome(model: str | Path, package: str, precisions: list[str]) -> dict[str, Any]:
     """`status` is "pass", "fail" at the gate, or "refused". Any other error is ours, and is left to end the trial."""
     try:
-        report = convert_cli.compare(model, variants=precisions, runtime="simulator", **{KINDS[package]: TOKENS})
+        report = convert_cli.compare(model, variants=precisions, **KINDS[package])
     except Error as error:
         return {"status": "refused", "cause": first_line(error).replace(str(model), "the model")}
     kl = {variant.name: float(f"{variant.mean_kl:.2g}") for variant in report.variants}

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch.fx import Graph
 
 from convert_cli.calls import Runtime
+from convert_cli.package import filenames
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.saved import Choice, Decoded, Saved
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
+from convert_cli.source.model import Source
 
 if TYPE_CHECKING:
     from convert_cli.compress.compressed_tensor import CompressedTensor
@@ -42,6 +44,9 @@ class Backend(ABC, Generic[Own]):
         self, path: Path, lowered: Any, packed: Mapping[str, "CompressedTensor"], metadata: Metadata, progress: Progress
     ) -> None:
         """`packed` holds the compressed weights by their paths."""
+
+    def save_tokenizer(self, path: Path, source: Source) -> None:
+        source.save_tokenizer(filenames.tokenizer_of(path))
 
     @abstractmethod
     def open(self, path: Path) -> Own: ...

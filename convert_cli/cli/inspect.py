@@ -9,11 +9,13 @@ from convert_cli import settings
 from convert_cli.cli import console, options
 from convert_cli.errors import ConversionError
 from convert_cli.jobs import noise
+from convert_cli.package import filenames
 from convert_cli.report import numbers
 
 if TYPE_CHECKING:
-    from convert_cli.jobs.inspect import Inspection
+    from convert_cli.jobs.inspect import BundleInspection, Inspection
     from convert_cli.package.features import Feature
+    from convert_cli.package.metadata import Metadata
 
 _KINDS_SHOWN = 3
 
@@ -32,8 +34,10 @@ Rows = Iterator[tuple[str, list[str]]]
 def command(package: str, compute_units: str | None, verbose: bool) -> int:
     """Show what a package holds, estimate its memory, and lint it for what Core ML would refuse or miscompute."""
     with noise.libraries(verbose):
-        from convert_cli.jobs.inspect import inspect
+        from convert_cli.jobs.inspect import inspect, inspect_bundle
 
+        if filenames.is_core_ai(Path(package)):
+            return _show_bundle(inspect_bundle(Path(package), compute_units))
         found = inspect(Path(package), compute_units)
     console.facts([*_contents(found), *_interface(found), *_memory(found), *_computation(found)])
     if errors := sum(finding.severity == "error" for finding in found.findings):
@@ -43,16 +47,47 @@ def command(package: str, compute_units: str | None, verbose: bool) -> int:
     return 0
 
 
-def _contents(found: "Inspection") -> Rows:
-    bundle, metadata = found.bundle, found.metadata
-    if metadata:
-        yield "Model", [metadata.model, *([f"revision {metadata.revision}"] if metadata.revision else [])]
-        from convert_cli import tasks
+def _show_bundle(found: "BundleInspection") -> int:
+    summary, metadata = found.summary, found.bundle.metadata
+    memory = summary.memory(metadata.settings.tokens)
+    weights = [
+        f"{name}: {numbers.size(sum(sizes))} in {numbers.counted(len(sizes), 'tensor')}"
+        for name, sizes in summary.weights.items()
+    ]
+    rows = [*_conversion(metadata), ("Size", [numbers.size(found.bundle.bytes)]), ("Weights", weights)]
+    for title in ("Inputs", "Outputs", "States"):
+        rows.append((title, [f"{name}: {feature}" for name, feature in getattr(summary, title.lower()).items()]))
+    estimate = [f"an estimated {numbers.size(sum(memory.values()))} with a full context, and activations"]
+    rows += [
+        ("Prefix reuse", ["yes" if summary.can_rewind else "no: a recurrent state cannot go back"]),
+        (
+            "Device memory",
+            [*estimate, *(f"{numbers.size(size):>10} {name}" for name, size in memory.items()), *found.notes],
+        ),
+        *((f"Ops in {dtype}", [_most(kinds)]) for dtype, kinds in summary.ops.items()),
+        ("Composite ops", [_kinds(summary.composites) or "none"]),
+        ("Lint", [f"error: {fault}" for fault in found.faults] or ["no findings"]),
+    ]
+    console.facts(rows)
+    if found.faults:
+        raise ConversionError(f"The lint found {numbers.counted(len(found.faults), 'error')} in {found.bundle.path}.")
+    return 0
 
-        yield "Settings", [str(tasks.of(metadata.settings)), f"by coreml-convert {metadata.version}"]
-        yield "Stop ids", [", ".join(map(str, metadata.stop_ids)) or "none"]
-        if metadata.repairs:
-            yield "Precision plan", [f"{repair.module or 'the model'}: {repair.detail}" for repair in metadata.repairs]
+
+def _conversion(metadata: "Metadata") -> Rows:
+    from convert_cli import tasks
+
+    yield "Model", [metadata.model, *([f"revision {metadata.revision}"] if metadata.revision else [])]
+    yield "Settings", [str(tasks.of(metadata.settings)), f"by coreml-convert {metadata.version}"]
+    yield "Stop ids", [", ".join(map(str, metadata.stop_ids)) or "none"]
+    if metadata.repairs:
+        yield "Precision plan", [f"{repair.module or 'the model'}: {repair.detail}" for repair in metadata.repairs]
+
+
+def _contents(found: "Inspection") -> Rows:
+    bundle = found.bundle
+    if found.metadata:
+        yield from _conversion(found.metadata)
     size, sizes = numbers.size(bundle.bytes), [package.bytes for package in bundle.packages]
     parts = f" in {len(sizes)} packages, the largest {numbers.size(max(sizes))}" if len(sizes) > 1 else ""
     yield "Size", [size + parts]

@@ -15,7 +15,6 @@ from convert_cli.errors import InputError
 from convert_cli.jobs import opening, provenance
 from convert_cli.jobs.checking import Checker
 from convert_cli.jobs.planning import Planner
-from convert_cli.package import filenames
 from convert_cli.package.saved import Saved
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
@@ -60,8 +59,9 @@ class Build:
     ) -> None:
         """`prompts` is None where nothing will be verified. `folder` is on the disk that will hold the packages."""
         self._request, self._progress = request, progress
+        backend = backends.of(request.settings)
         if prompts is not None:
-            backends.of(request.settings).choose_runtime(request.gate.runtime, request.settings)
+            backend.choose_runtime(request.gate.runtime, request.settings)
         self.source = opening.open_source(request, trust_remote_code, progress)
         task = tasks.for_model(self.source, request.settings)
         self.settings, self.notes = task.settings, (*self.source.notes, *task.notes(request.settings))
@@ -99,7 +99,7 @@ class Build:
                 )
                 backend.write(path, lowered, packed, metadata, self._progress)
             if task.takes_text:
-                source.save_tokenizer(filenames.tokenizer_of(path))
+                backend.save_tokenizer(path, source)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from convert_cli import tasks
+from convert_cli import backends, tasks
 from convert_cli.device import compute_plan, fit, memory, neural_engine
 from convert_cli.device.expert_work import ExpertCost, expert_costs
 from convert_cli.errors import ConversionError, InputError
@@ -13,7 +14,11 @@ from convert_cli.lint.rules import Finding
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.metadata import FORMAT_KEY, Metadata
 from convert_cli.package.program import Function, Op
+from convert_cli.package.saved import Saved
 from convert_cli.settings import GateOptions
+
+if TYPE_CHECKING:
+    from convert_cli.coreai.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,27 @@ class Inspection:
     # None where there is no Core ML to ask.
     plan: ComputePlan | None
     findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class BundleInspection:
+    """Of a Core AI bundle."""
+
+    bundle: Saved
+    summary: "Summary"
+    notes: tuple[str, ...]
+    faults: list[str]
+
+
+def inspect_bundle(path: Path, compute_units: str | None = None) -> BundleInspection:
+    backend = backends.at(path)
+    from convert_cli.coreai import contract, summary
+
+    if compute_units:
+        raise InputError("--compute-units asks Core ML for its plan, and this is a Core AI bundle.", "Leave it out.")
+    found = summary.summarise(bundle := backend.open(path))
+    faults = [*contract.faults(bundle, found), *contract.faults_of_files(bundle)]
+    return BundleInspection(bundle, found, backend.notes(bundle)[1:], faults)
 
 
 def inspect(path: Path, compute_units: str | None = None) -> Inspection:

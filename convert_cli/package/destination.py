@@ -57,13 +57,13 @@ class Staging:
 
     def _prepare(self, target: Path) -> list[Path]:
         """Gathers what goes beside the package under its final name. Returns what has to make way."""
-        is_split, card = filenames.is_split(self.package), filenames.card_of(self.package)
-        ownership.check_replaceable(target, is_split)
+        is_folder, card = filenames.is_folder(self.package), filenames.card_of(self.package)
+        ownership.check_replaceable(target, is_folder)
         if card.exists():
             ownership.sign_card(card)
         for name in (_PREVIOUS, _NEXT):
             (self.folder / name).mkdir()
-        if is_split:
+        if is_folder:
             self.notes.extend(ownership.take_over(target, self.package))
             return []
         outgoing, incoming = [], self.folder / _NEXT / target.name
@@ -114,24 +114,25 @@ class Staging:
 
 
 @contextmanager
-def staged(destination: Path, is_split: bool = False) -> Iterator[Staging]:
+def staged(destination: Path, is_folder: bool = False) -> Iterator[Staging]:
     if destination.name in ("", ".."):
         raise InputError(f"{destination} cannot be replaced.", "Give -o the name of a new folder.")
-    if destination.suffix != filenames.SUFFIX and not is_split:
+    if destination.suffix != filenames.SUFFIX and not is_folder:
         raise InputError(
             f"{destination} does not end in {filenames.SUFFIX}, as Core ML requires.", "Give -o such a name."
         )
-    if destination.suffix == filenames.SUFFIX and is_split:
+    if destination.suffix in (filenames.SUFFIX, filenames.ASSET_SUFFIX) and is_folder:
         raise InputError(
-            f"--max-size writes a folder of packages, and Core ML would take {destination} for one package.",
-            f"Give -o {destination.with_suffix(filenames.SPLIT_SUFFIX)}.",
+            f"These options write a folder, and {destination} would be taken for one model.",
+            f"Give -o {destination.with_suffix(filenames.SPLIT_SUFFIX)}, "
+            f"or for Core AI {destination.with_suffix(filenames.BUNDLE_SUFFIX)}.",
         )
     if destination.is_symlink():
         destination = destination.resolve()
     staging = Staging(destination.with_name(f".{destination.name}.partial"), destination)
     try:
         for target in (destination, filenames.failed(destination)):
-            ownership.check_replaceable(target, is_split)
+            ownership.check_replaceable(target, is_folder)
         staging.folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(staging.folder, os.O_RDONLY | os.O_NOFOLLOW)
     except OSError as error:

@@ -1,6 +1,8 @@
-"""Where things are: in a package and beside it, or in a folder of packages."""
+"""Where things are: in a package and beside it, in a folder of packages, or in a Core AI bundle."""
 
 from pathlib import Path
+
+from convert_cli.settings import Settings
 
 SUFFIX = ".mlpackage"
 AUTHOR = "com.apple.CoreML"
@@ -13,6 +15,29 @@ SPLIT_MANIFEST = "manifest.json"
 SPLIT_TOKENIZER = "tokenizer"
 CARD_SUFFIX = ".card.md"
 
+# A bundle may have any name but an asset's. This suffix is only the default.
+BUNDLE_SUFFIX, ASSET_SUFFIX = ".coreai", ".aimodel"
+BUNDLE_METADATA = "metadata.json"
+SUFFIXES = (SUFFIX, SPLIT_SUFFIX, BUNDLE_SUFFIX)
+
+
+def suffix_for(settings: Settings) -> str:
+    return BUNDLE_SUFFIX if settings.is_core_ai else SPLIT_SUFFIX if settings.is_folder else SUFFIX
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / BUNDLE_METADATA).is_file() and path.suffix != SUFFIX and not is_split(path)
+
+
+def is_core_ai(path: Path) -> bool:
+    """Whether it is a bundle, or the asset that a user may give in place of one."""
+    return is_bundle(path) or path.suffix == ASSET_SUFFIX
+
+
+def is_folder(path: Path) -> bool:
+    """Whether it holds its tokenizer and its card. A single package has them beside it."""
+    return is_split(path) or is_bundle(path)
+
 
 def is_split(path: Path) -> bool:
     # On a Mac's disk the two manifests have one name, so the data folder tells them apart.
@@ -24,7 +49,7 @@ def part(folder: Path, number: int) -> Path:
 
 
 def tokenizer_of(path: Path) -> Path:
-    return path / SPLIT_TOKENIZER if is_split(path) else tokenizer_beside(path)
+    return path / SPLIT_TOKENIZER if is_folder(path) else tokenizer_beside(path)
 
 
 def tokenizer_beside(package: Path) -> Path:
@@ -32,9 +57,9 @@ def tokenizer_beside(package: Path) -> Path:
 
 
 def card_of(path: Path) -> Path:
-    """The model card. Inside a folder of packages it keeps its name if the folder becomes NAME.failed."""
-    if is_split(path):
-        return path / (path.name.removesuffix(SPLIT_SUFFIX).removesuffix(".failed") + CARD_SUFFIX)
+    """The model card. Inside a folder it keeps its name if the folder becomes NAME.failed."""
+    if is_folder(path):
+        return path / ((path.stem if path.suffix in SUFFIXES else path.name).removesuffix(".failed") + CARD_SUFFIX)
     return card_beside(path)
 
 
@@ -44,5 +69,5 @@ def card_beside(package: Path) -> Path:
 
 def failed(path: Path) -> Path:
     """Where a result goes that fails the gate."""
-    suffix = path.suffix if path.suffix in (SUFFIX, SPLIT_SUFFIX) else ""
+    suffix = path.suffix if path.suffix in SUFFIXES else ""
     return path.with_name(f"{path.name.removesuffix(suffix)}.failed{suffix}")

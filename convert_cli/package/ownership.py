@@ -35,14 +35,17 @@ def same_files(first: Path, second: Path) -> bool:
     return names == files(second) and len(filecmp.cmpfiles(first, second, names, shallow=False)[0]) == len(names)
 
 
-def check_replaceable(target: Path, is_split: bool) -> None:
-    if not is_split and filenames.card_beside(target).is_dir():
+def check_replaceable(target: Path, is_folder: bool) -> None:
+    if not is_folder and filenames.card_beside(target).is_dir():
         raise InputError(f"{filenames.card_beside(target)} exists, and coreml-convert did not make it.", _MOVE_IT)
-    for folder in filter(Path.exists, [target] if is_split else [target, filenames.tokenizer_beside(target)]):
+    for folder in filter(Path.exists, [target] if is_folder else [target, filenames.tokenizer_beside(target)]):
         if not folder.is_dir() or (files(folder) and not _ours(folder)):
             raise InputError(f"{folder} exists, and coreml-convert did not make it.", _MOVE_IT)
         for added in (folder / name for name in sorted(files(folder) - _ours(folder))):
-            if any(part.endswith(filenames.SUFFIX) for part in added.relative_to(folder.parent).parent.parts):
+            if any(
+                part.endswith((filenames.SUFFIX, filenames.ASSET_SUFFIX))
+                for part in added.relative_to(folder.parent).parent.parts
+            ):
                 raise InputError(f"{added} would be lost.", _MOVE_IT)
         if not all(os.access(inner, os.W_OK) and Path(inner).stat().st_mode & 0o222 for inner, _, _ in os.walk(folder)):
             raise InputError(f"{folder} is write-protected.", "Make it writable, or give -o another path.")
@@ -84,8 +87,9 @@ def _signature(text: bytes) -> bytes:
 
 
 def _digest(folder: Path, name: Path) -> str | None:
-    """Packages are too large to read again, and a card has a signature of its own."""
-    if name.parts[0].endswith((filenames.SUFFIX, filenames.CARD_SUFFIX)) or not (folder / name).is_file():
+    """Models are too large to read again, and a card has a signature of its own."""
+    unread = (*filenames.SUFFIXES, filenames.ASSET_SUFFIX, filenames.CARD_SUFFIX)
+    if name.parts[0].endswith(unread) or not (folder / name).is_file():
         return None
     return hashlib.sha256((folder / name).read_bytes()).hexdigest()[:16]
 

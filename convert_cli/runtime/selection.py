@@ -20,6 +20,8 @@ def choose_runtime(name: str, ios: int) -> str:
     """The runtime, "simulator" or "coreml", that `name` means on this machine for a package made for iOS `ios`."""
     if name not in RUNTIMES:
         raise InputError(f"There is no runtime called {name}.", suggestion(name, RUNTIMES))
+    if name.startswith("coreai"):
+        raise InputError(f"--runtime {name} is for a Core AI bundle.", "Leave it out, or give --target ios27.")
     if name == "simulator":
         return name
     release = platform.mac_ver()[0]

@@ -1,0 +1,1 @@
+"""Lowers a plan to a Core AI program, and writes its bundle."""

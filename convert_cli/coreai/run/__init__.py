@@ -1,0 +1,1 @@
+"""Runs a saved bundle on Apple's runtime."""
