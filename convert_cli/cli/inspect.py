@@ -91,6 +91,8 @@ def _contents(found: "Inspection") -> Rows:
     size, sizes = numbers.size(bundle.bytes), [package.bytes for package in bundle.packages]
     parts = f" in {len(sizes)} packages, the largest {numbers.size(max(sizes))}" if len(sizes) > 1 else ""
     yield "Size", [size + parts]
+    if any(units := bundle.compute_units.values()):
+        yield "Compute units", [f"{path.name}: {name}" for path, name in zip(bundle.compute_units, units, strict=True)]
     formats = found.memory.formats
     lines = [
         f"{name}: {numbers.size(held.bytes)} in {numbers.counted(held.tensors, 'tensor')}"
