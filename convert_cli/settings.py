@@ -10,17 +10,17 @@ from convert_cli.errors import InputError
 from convert_cli.images.recipe import Recipe
 from convert_cli.validation import OneOf, suggestion, validate
 
-# The iOS whose Core ML each target has, and that Core ML's specification version.
+# The iOS that matches each target, and the specification version of its Core ML. From 27 on a target has Core AI.
 TARGETS = {
-    "ios16": 16, "ios17": 17, "ios18": 18, "ios26": 26,
-    "macos13": 16, "macos14": 17, "macos15": 18, "macos26": 26,
+    "ios16": 16, "ios17": 17, "ios18": 18, "ios26": 26, "ios27": 27,
+    "macos13": 16, "macos14": 17, "macos15": 18, "macos26": 26, "macos27": 27,
 }  # fmt: skip
 _SPECIFICATIONS = {16: 7, 17: 8, 18: 9, 26: 10}
 PRECISIONS = ("fp16", "fp32")
 # The budget of each format, in bits per weight. Without one, no tensor gets more bits than the others.
 DEFAULT_BITS = {"int8": None, "int4": 5.0, "lut6": 6.5, "lut4": 4.75}
 WEIGHT_FORMATS = tuple(DEFAULT_BITS)
-RUNTIMES = ("auto", "simulator", "coreml")
+RUNTIMES = ("auto", "simulator", "coreml", "coreai", "coreai-widened")
 COMPUTE_UNITS = ("cpu-and-gpu", "cpu-only", "cpu-and-ne", "all")
 
 # The purpose of a causal language model. Each other purpose is named by its task.
@@ -75,6 +75,17 @@ class Settings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_size", _bytes(self.max_size))
         validate(self)
+        for name in ("length", "last_logits", "static", "max_size", "images") if self.is_core_ai else ():
+            if getattr(self, name):
+                raise InputError(
+                    f"--{name.replace('_', '-')} is for Core ML, and {self.target} is a Core AI target.",
+                    "Leave it out, also from a preset, or give --target ios26 or macos26.",
+                )
+        if self.is_core_ai and self.purpose != GENERATION:
+            raise InputError(
+                f"This model is for {self.purpose}, and a Core AI bundle holds one that writes text.",
+                "Give --target ios26 or macos26.",
+            )
         if self.static and self.precision != "fp16":
             raise InputError("--static makes an fp16 package.", "Leave out fp32. --no-static overrides a preset.")
         if self.images and (self.static or self.length or not self.has_states):
@@ -93,6 +104,10 @@ class Settings:
     @property
     def ios(self) -> int:
         return TARGETS[self.target]
+
+    @property
+    def is_core_ai(self) -> bool:
+        return self.ios >= 27
 
     @property
     def specification(self) -> int:

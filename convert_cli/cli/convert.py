@@ -26,7 +26,7 @@ Exit status: 0 passed, 1 the gate failed, 2 bad usage or input, 3 could not conv
 
 @click.command(epilog=_COMMANDS)
 @options.model
-@click.option("--output", "-o", type=click.Path(readable=False), help="The default is ./NAME.mlpackage.")
+@click.option("--output", "-o", type=click.Path(readable=False), help="The default is ./NAME.mlpackage or .coreai.")
 @options.form
 @options.choice("--precision", settings.PRECISIONS, "fp16 (the default) or fp32.")
 @options.choice("--weights", settings.WEIGHT_FORMATS, "Compress the weights: int8, int4, lut6 or lut4.")
@@ -37,7 +37,7 @@ Exit status: 0 passed, 1 the gate failed, 2 bad usage or input, 3 could not conv
 @options.verbose
 @click.version_option(__version__, prog_name="coreml-convert", message="%(prog)s %(version)s")
 def command(model: str, no_verify: bool, **given: Any) -> int:
-    """Convert a Hugging Face decoder to Core ML, and check it against PyTorch.
+    """Convert a Hugging Face decoder to Core ML or Core AI, and check it against PyTorch.
 
     MODEL is a preset, a Hub id, a folder, or a preset file of your own.
     """

@@ -47,7 +47,10 @@ source = _all(
 
 form = _all(
     choice(
-        "--target", settings.TARGETS, "ios16, ios17, ios18 (the default), ios26, macos13, macos14, macos15 or macos26."
+        "--target",
+        settings.TARGETS,
+        "For Core ML: ios16, ios17, ios18 (the default), ios26, macos13, macos14, macos15 or macos26. "
+        "For Core AI: ios27 or macos27.",
     ),
     click.option(
         "--context", type=int, metavar="N", help="Tokens that the stateful package holds. The default is 2048."
@@ -88,7 +91,12 @@ compression = _all(
 )
 
 runtime = _all(
-    choice("--runtime", settings.RUNTIMES, "auto (Core ML on a Mac, else the simulator), simulator or coreml."),
+    choice(
+        "--runtime",
+        settings.RUNTIMES,
+        "auto (Core ML on a Mac, else the simulator), simulator or coreml. "
+        "For Core AI: auto, coreai or coreai-widened.",
+    ),
     choice(
         "--compute-units", settings.COMPUTE_UNITS, "On Core ML: cpu-and-gpu (the default), cpu-only, cpu-and-ne or all."
     ),

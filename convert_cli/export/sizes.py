@@ -56,7 +56,7 @@ def define(graph: Graph, inputs: list[Node], windows: list[int]) -> None:
 
     tokens, positions, *spans = _sizes(inputs)
     count = add(tokens, torch.ops.aten.sym_size.int, inputs[0], 1)
-    end = add(positions, torch.ops.aten.sym_size.int, inputs[1], 3)
+    end = add(positions, torch.ops.aten.sym_size.int, inputs[1], inputs[1].meta["val"].dim() - 1)
     known = {tokens.node.expr: count, positions.node.expr: end}
     for window, span in zip(windows, spans, strict=True):
         reach = add(tokens + (window - 1), operator.add, count, window - 1)

@@ -57,17 +57,18 @@ def compare(
     given = prompts.read(request.gate.prompts)
     request.check_compression([request.settings.as_variant(name) for name in names], given)
     report_paths = outputs.report_paths(reports, request.files)
-    folder, is_split = expanded(output) if output else None, request.settings.is_folder
-    if folder and (folder.suffix in (filenames.SUFFIX, filenames.SPLIT_SUFFIX) or folder.is_file()):
+    folder = expanded(output) if output else None
+    if folder and (folder.suffix in filenames.SUFFIXES or folder.is_file()):
         raise InputError(f"{folder} cannot hold the packages.", "Give -o a folder.")
-    stem, suffix = Path(request.model).resolve().name, filenames.SPLIT_SUFFIX if is_split else filenames.SUFFIX
+    stem, suffix = Path(request.model).resolve().name, filenames.suffix_for(request.settings)
 
     checked, notes, unbuilt = [], [_ON_FORMATS] * any(name in WEIGHT_FORMATS for name in names), list[Error]()
     with ExitStack() as held:
         # Every destination is claimed before any work is done.
         room = folder or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="coreml-convert-")))
         stagings = {
-            name: held.enter_context(destination.staged(room / f"{stem}-{name}{suffix}", is_split)) for name in names
+            name: held.enter_context(destination.staged(room / f"{stem}-{name}{suffix}", suffix != filenames.SUFFIX))
+            for name in names
         }
         progress("Loading PyTorch and coremltools")
         held.enter_context(noise.libraries(verbose))

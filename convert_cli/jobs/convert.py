@@ -50,11 +50,10 @@ def convert(
         raise InputError("--report and --prompts belong to the gate, which --no-verify skips.", "Leave one out.")
     given = prompts.read(request.gate.prompts) if verify else None
     request.check_compression([request.settings], given)
-    is_split = request.settings.is_folder
-    default = request.name + (filenames.SPLIT_SUFFIX if is_split else filenames.SUFFIX)
-    path = expanded(output or default)
+    suffix = filenames.suffix_for(request.settings)
+    path = expanded(output or request.name + suffix)
 
-    with destination.staged(path, is_split) as staging:
+    with destination.staged(path, suffix != filenames.SUFFIX) as staging:
         progress("Loading PyTorch and coremltools")
         with noise.libraries(verbose):
             from convert_cli.jobs import provenance

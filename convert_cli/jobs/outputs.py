@@ -29,7 +29,7 @@ def check_writable(path: Path, inputs: Sequence[str | Path]) -> None:
     is_input = path.exists() and any(target.is_relative_to(expanded(given).resolve()) for given in inputs)
     if is_input:
         raise InputError(f"{path} is among the files that this command reads, and would be lost.", "Give another path.")
-    if any(folder.suffix in (filenames.SUFFIX, filenames.SPLIT_SUFFIX, ".tokenizer") for folder in target.parents):
+    if any(folder.suffix in (*filenames.SUFFIXES, filenames.ASSET_SUFFIX, ".tokenizer") for folder in target.parents):
         raise InputError(f"{path} lies inside a package or its tokenizer.", "Give another path.")
     if path.is_dir():
         raise InputError(f"{path} is a folder.", "Give the path of a file.")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -111,9 +112,12 @@ class Metadata:
 
     @staticmethod
     def of(package: Package) -> "Metadata":
-        entries = package.metadata
+        return Metadata.from_entries(package.metadata, package.path)
+
+    @staticmethod
+    def from_entries(entries: Mapping[str, str], path: Path) -> "Metadata":
         if FORMAT_KEY not in entries:
-            raise InputError(f"{package.path} was not made by coreml-convert.", "Convert the model with it first.")
+            raise InputError(f"{path} was not made by coreml-convert.", "Convert the model with it first.")
         maker = f"coreml-convert {entries.get(schema.PREFIX + 'version', 'of an unknown version')}"
         try:
             if (format := int(entries[FORMAT_KEY])) <= schema.FORMAT:
@@ -128,14 +132,14 @@ class Metadata:
                 )
         except InputError as error:
             raise InputError(
-                f"{package.path} was made by {maker}, with a setting that this version lacks. {error.cause}",
+                f"{path} was made by {maker}, with a setting that this version lacks. {error.cause}",
                 "Upgrade coreml-convert.",
             ) from error
         except (KeyError, ValueError) as error:
             where = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
-            raise InputError(f"The metadata of {package.path} is damaged ({where}).", "Convert it again.") from error
+            raise InputError(f"The metadata of {path} is damaged ({where}).", "Convert it again.") from error
         raise InputError(
-            f"{package.path} has format {format}, from {maker}, and this version reads up to format {schema.FORMAT}.",
+            f"{path} has format {format}, from {maker}, and this version reads up to format {schema.FORMAT}.",
             "Upgrade coreml-convert.",
         )
 

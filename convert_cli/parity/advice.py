@@ -18,9 +18,11 @@ def on_fault(
 ) -> Iterator[str]:
     """`failed` names the probes."""
     has_states = tasks.of(settings).has_states
-    fixed = "--length N" + " --no-static" * settings.static
+    fixed = "--target ios26 " * settings.is_core_ai + "--length N" + " --no-static" * settings.static
     if runtime == "coreml":
         yield "Verify with `--runtime simulator`. It names the layer, or shows that the file itself is right."
+    if runtime == "coreai":
+        yield "Verify with `--runtime coreai-widened`. It names the layer, or shows that the file itself is right."
     if history == "foreign":
         yield _USE_OURS
         return
@@ -37,7 +39,7 @@ def on_fault(
         return
     if set(failed) == {LONG_DECODE}:
         yield (
-            "The recurrent states drift as tokens are fed one by one, because Core ML keeps states in fp16 at any "
+            "The recurrent states drift as tokens are fed one by one, because states are kept in fp16 at any "
             f"precision. Convert with a smaller `--context`, or with `{fixed}`, which needs no states."
         )
         return

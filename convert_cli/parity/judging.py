@@ -21,6 +21,8 @@ from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.version import __version__
 
+_RUNTIMES = {"coreml": "Core ML", "simulator": "the simulator"}
+
 
 @dataclass(frozen=True)
 class _Findings:
@@ -50,7 +52,7 @@ def check(
     runtime = backends.of(settings).run(bundle, options)
     if isinstance(bundle, foreign.ForeignBundle):
         runtime, limits = ForeignRuntime(runtime, bundle.interface), bundle.interface.applicable(limits)
-    stage = f"Checking {settings.variant} on {'Core ML' if runtime.name == 'coreml' else 'the simulator'}"
+    stage = f"Checking {settings.variant} on {_RUNTIMES.get(runtime.name, 'Core AI')}"
     progress(stage)
     seen = observe(bundle, runtime, reference, options.top_k, limits.tie_margin, lambda done: progress(stage, done, 1))
 

@@ -207,7 +207,7 @@ AnyVariant = Variant | MeasuredVariant
 @dataclass(frozen=True)
 class Report:
     verdict: Verdict
-    # "simulator" or "coreml".
+    # "simulator", "coreml", "coreai" or "coreai-widened".
     runtime: str
     # Set on Core ML only.
     compute_units: str | None

@@ -23,10 +23,11 @@ def render(package: Path, metadata: "Metadata", report: Report | None, notes: Se
 
 def _blocks(package: Path, metadata: "Metadata", report: Report | None, notes: Sequence[str]) -> Iterator[str]:
     credits = metadata.credits
-    if report and report.verdict == "fail" and not filenames.is_split(package):
+    if report and report.verdict == "fail" and not filenames.is_folder(package):
         package = filenames.failed(package)
     yield _front_matter(metadata)
-    yield f"# {markdown.sentence([Name(visible(metadata.model))])} for Core ML"
+    framework = "Core AI" if metadata.settings.is_core_ai else "Core ML"
+    yield f"# {markdown.sentence([Name(visible(metadata.model))])} for {framework}"
     yield markdown.sentence(
         [
             f"Converted with coreml-convert {metadata.version}. The tokenizer is in ",
@@ -59,7 +60,8 @@ def _blocks(package: Path, metadata: "Metadata", report: Report | None, notes: S
 def _front_matter(metadata: "Metadata") -> str:
     """JSON's strings and lists are YAML too."""
     tag = tasks.of(metadata.settings).pipeline_tag
-    fields: dict[str, object] = {"library_name": "coreml", "pipeline_tag": tag, "tags": ["coreml"]}
+    library = "coreai" if metadata.settings.is_core_ai else "coreml"
+    fields: dict[str, object] = {"library_name": library, "pipeline_tag": tag, "tags": [library]}
     # The Hub refuses a base model that is not one of its own.
     if metadata.revision:
         fields |= {"base_model": metadata.model, "base_model_relation": "quantized"}

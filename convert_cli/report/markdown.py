@@ -43,7 +43,7 @@ def render(report: Report) -> str:
 
 def _blocks(report: Report) -> Iterator[str]:
     """Blocks that each stand alone, the most needed first."""
-    yield f"### Core ML parity: {report.verdict.upper()}"
+    yield f"### {sentences.framework(report)} parity: {report.verdict.upper()}"
     revision = f" at {_code(visible(report.revision))}" if report.revision else ""
     yield (
         f"{_code(visible(report.model))}{revision} against PyTorch in fp32. "

@@ -17,9 +17,17 @@ class Name(str):
 Sentence = Sequence[str]
 
 
+def framework(report: Report) -> str:
+    return "Core AI" if report.runtime.startswith("coreai") else "Core ML"
+
+
 def runtime(report: Report) -> str:
     if report.runtime == "simulator":
         return "simulator (a model of Core ML, not Core ML itself)"
+    if report.runtime == "coreai":
+        return "Core AI (Apple's runtime, on the saved file as it is)"
+    if report.runtime == "coreai-widened":
+        return "Core AI (Apple's runtime, on the saved program in stages, with its sums widened to fp32)"
     name = "Core ML" if report.runtime == "coreml" else report.runtime
     return visible(f"{name} ({report.compute_units})" if report.compute_units else name)
 

@@ -7,6 +7,7 @@ from convert_cli.errors import InputError
 from convert_cli.settings import GENERATION, Settings
 from convert_cli.tasks.classifier import Classifier
 from convert_cli.tasks.embedding import Embedding, EmbeddingWithoutPrompt
+from convert_cli.tasks.engine import Engine
 from convert_cli.tasks.fixed import FixedLength
 from convert_cli.tasks.reranker import Reranker
 from convert_cli.tasks.stateful import Stateful
@@ -18,7 +19,16 @@ if TYPE_CHECKING:
     from convert_cli.source.model import Source
 
 # The first that fits is taken.
-TASKS: list[type[Task]] = [Static, FixedLength, Stateful, EmbeddingWithoutPrompt, Embedding, Reranker, Classifier]
+TASKS: list[type[Task]] = [
+    Engine,
+    Static,
+    FixedLength,
+    Stateful,
+    EmbeddingWithoutPrompt,
+    Embedding,
+    Reranker,
+    Classifier,
+]
 
 
 def of(settings: Settings) -> Task:
