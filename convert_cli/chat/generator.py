@@ -5,9 +5,11 @@ from pathlib import Path
 
 from convert_cli import backends, tasks
 from convert_cli.chat import sampling, text
+from convert_cli.chat.images import ImagePrompts
 from convert_cli.chat.messages import History
 from convert_cli.chat.reply import Ending, Reply
 from convert_cli.errors import InputError
+from convert_cli.images.recipe import IMAGES
 from convert_cli.package import filenames
 from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
@@ -39,6 +41,7 @@ class Generator:
         self._context, self._stop_ids = metadata.settings.tokens, metadata.stop_ids
         self._rows, self._max_new_tokens = tokenizers.embedding_rows(folder), max_new_tokens
         self._sampler = sampling.Sampler(config, metadata.stop_ids, temperature, seed)
+        self.images = ImagePrompts(path, options, self.tokenizer) if IMAGES in metadata.usage else None
         can_rewind = backend.can_rewind(bundle)
         self._decoder = Decoder(backend.run(bundle, options), tasks.of_text(metadata.settings), can_rewind)
 
@@ -47,6 +50,8 @@ class Generator:
         ids = self._encode(prompt, self._context)
         if (length := len(ids)) > self._context:
             raise InputError(f"The prompt has {length} tokens, and the package holds {self._context}.", "Shorten it.")
+        if self.images and isinstance(prompt, History):
+            self.images.encoder.keep_only(prompt.images)
         cached, choose = self._decoder.reusable(ids), self._sampler.for_reply(length)
         stream, pieces = text.TextStream(self.tokenizer, ids), []
 
@@ -85,5 +90,9 @@ class Generator:
         return history.plus("assistant", text.decode(self.tokenizer, reply.tokens))
 
     def _encode(self, prompt: str | History, most: int | None) -> list[int]:
+        if isinstance(prompt, History) and prompt.images:
+            if not self.images:
+                raise InputError("This package takes no images.", "Convert the model with --images.")
+            return self.images.encode(prompt, most, self._rows)
         given, keys = (prompt, None) if isinstance(prompt, str) else (list(prompt.messages), prompt.template_keys)
         return tokenizers.encode(self.tokenizer, given, "The prompt", keys, most_tokens=most, embedding_rows=self._rows)

@@ -1,10 +1,11 @@
 """`convert generate`: one reply, or a conversation in the terminal."""
 
+import shlex
 import signal
 import sys
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +14,7 @@ from convert_cli.chat.messages import History
 from convert_cli.chat.reply import Reply
 from convert_cli.cli import console, options
 from convert_cli.errors import InputError
+from convert_cli.images.files import ImageFile
 from convert_cli.jobs.generate import MAX_NEW_TOKENS, generate, opened
 from convert_cli.report.text import visible
 
@@ -31,6 +33,14 @@ _ENDINGS = {
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message, through the chat template.")
 @click.option("--system", metavar="TEXT", help="The system prompt. It implies --chat.")
 @click.option("--messages", type=click.Path(readable=False), metavar="FILE", help="The conversation so far, as JSON.")
+@click.option(
+    "--image",
+    "images",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    multiple=True,
+    help="Show a JPEG, PNG or WebP before the prompt. It implies --chat. Repeatable.",
+)
 @click.option("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", show_default=True)
 @click.option("--temperature", type=float, metavar="T", help="Sample. The default, 0, is greedy.")
 @click.option("--generation-config", is_flag=True, help="Choose tokens as the model's generation_config.json says.")
@@ -39,32 +49,44 @@ _ENDINGS = {
 @options.trust
 @options.verbose
 def command(
-    package: str, prompt: str | None, chat: bool, system: str | None, messages: str | None, **given: Any
+    package: str,
+    prompt: str | None,
+    chat: bool,
+    system: str | None,
+    messages: str | None,
+    images: tuple[str, ...],
+    **given: Any,
 ) -> int:
     """Stream text from a package. With no PROMPT, hold a conversation."""
-    history = History.of(messages, system)
+    history, shown = History.of(messages, system), list(map(ImageFile.read, images))
     if prompt is not None or history.awaits_reply:
         # The file is not read again, because it may be a pipe.
         earlier = {"messages": history.messages, **history.template_keys} if history.messages else None
-        _end(generate(package, prompt, chat=chat, messages=earlier, on_text=_emit, **given))
+        _end(generate(package, prompt, chat=chat, messages=earlier, images=shown, on_text=_emit, **given))
         return 0
     with opened(package, **given) as generator:
         if not generator.tokenizer.chat_template:
             raise InputError("A conversation needs a chat template, and the model has none.", "Give a PROMPT.")
-        _converse(generator, history)
+        _converse(generator, history, shown)
     return 0
 
 
-def _converse(generator: "Generator", history: History) -> None:
-    """Each line of the input is a turn. On a terminal, the conversation outlives a refused or stopped turn."""
+def _converse(generator: "Generator", history: History, shown: list[ImageFile]) -> None:
+    """Each line of the input is a turn. On a terminal, the conversation outlives a refused or stopped turn.
+
+    The images in `shown` go with the next turn.
+    """
     is_terminal = sys.stdin.isatty()
     for line in _lines(is_terminal):
         if line == "/new":
-            history = history.instructions
+            history, shown = history.instructions, []
             continue
         try:
             with _terminable():
-                asked = history.plus("user", line)
+                if line.startswith("/image "):
+                    shown.append(ImageFile.read(_path(line.removeprefix("/image "))))
+                    continue
+                asked, shown = history.plus("user", line, shown), []
                 kept = generator.trimmed(asked)
                 if dropped := len(asked.messages) - len(kept.messages):
                     _note(f"The context is full, so the {dropped} oldest messages are forgotten.")
@@ -77,11 +99,19 @@ def _converse(generator: "Generator", history: History) -> None:
             _note(f"{error.cause if isinstance(error, InputError) else 'Stopped.'} That turn is forgotten.")
 
 
+def _path(typed: str) -> str:
+    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    with suppress(ValueError):
+        if len(words := shlex.split(typed)) == 1:
+            return words[0]
+    return typed.strip()
+
+
 def _lines(is_terminal: bool) -> Iterator[str]:
     if is_terminal:
         import readline  # noqa: F401  (it gives `input` line editing and a history)
 
-        _note("/new starts again, Ctrl-C stops a reply, and Ctrl-D or /exit ends.")
+        _note("/new starts again, /image FILE shows one, Ctrl-C stops a reply, and Ctrl-D or /exit ends.")
     # When the replies go to a file, the marker must not.
     marker = "> " if is_terminal and sys.stdout.isatty() else ""
     while True:

@@ -36,11 +36,8 @@ class ImageStep(StatefulStep):
         features, image_mask, *positions = per_token
         inputs = {"position_ids": positions[0].long()} if positions else {}
         if self.recipe.bidirectional:
-            # The model wants the kind of each cached token too. No earlier image matters, so those count as text.
-            places = torch.arange(end) - begin
-            kinds = torch.where(places >= 0, image_mask.long().index_select(1, places.clamp(min=0)), 0)
             accepted = inspect.signature(self.model.forward).parameters
-            inputs[next(name for name in accepted if name.endswith("token_type_ids"))] = kinds
+            inputs[next(name for name in accepted if name.endswith("token_type_ids"))] = image_mask
 
         decoder, is_image = self.model.get_decoder(), image_mask[..., None] > 0
         first, *deeper = features.split(decoder.config.hidden_size, -1)
@@ -56,5 +53,22 @@ class ImageStep(StatefulStep):
         with (
             decoder.register_forward_pre_hook(merge, with_kwargs=True),
             mock.patch.object(decoder, "_deepstack_process", add, create=True),
+            mock.patch.object(
+                inspect.getmodule(self.model),
+                "get_block_sequence_ids_for_mask",
+                lambda *_, **__: _blocks(image_mask, begin, end),
+                create=True,
+            ),
         ):
             yield inputs
+
+
+def _blocks(image_mask: Tensor, begin: int, end: int) -> Tensor:
+    """For each cache position, a number that one image's tokens share, or -1. The model's masks go by it.
+
+    The model would count from the start of the call, and not of the cache. An image of an earlier call needs no number,
+    since none of its tokens is a query now.
+    """
+    numbers = torch.where(image_mask > 0, (1 - image_mask).cumsum(1), -1)
+    places = torch.arange(end) - begin
+    return torch.where(places >= 0, numbers.index_select(1, places.clamp(min=0)), -1)

@@ -3,6 +3,7 @@
 Its own builder serves any batch and any pattern of padding, so it gathers the padding by an index that changes nothing.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from coreml_patches.rewriting import is_call
 
 aten = torch.ops.aten
 
+_BROADCASTING = ("causal_mask_function", "sliding_window_overlay", "blockwise_overlay")
+
 # Takes the cache positions of the keys, and tells which of them hold a token. None means that all do.
 Filled = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -28,7 +31,8 @@ def built_directly(padding: torch.Tensor | None, filled: Filled) -> Iterator[Non
     def build(**given: Any) -> torch.Tensor | None:
         mask = given.get("attention_mask")
         # Some models pass a mask of their own making, or a rule that works on one index at a time.
-        if given.get("use_vmap") or not given.keys() >= {"mask_function", "q_offset"} or not _is_same(mask, padding):
+        is_odd = given.get("use_vmap") and not _is_stock(given["mask_function"])
+        if is_odd or not given.keys() >= {"mask_function", "q_offset"} or not _is_same(mask, padding):
             return masking_utils.eager_mask(**given)
         count, span = given["q_length"], given["kv_length"]
         queries, keys = _counting(given["q_offset"], count).reshape(1, 1, -1, 1), _counting(given["kv_offset"], span)
@@ -44,6 +48,15 @@ def built_directly(padding: torch.Tensor | None, filled: Filled) -> Iterator[Non
         yield
     finally:
         del masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+
+
+def _is_stock(rule: Any) -> bool:
+    """Whether it only joins transformers' own rules for causal, sliding and image masks, which take whole tensors."""
+    if not inspect.isfunction(rule) or rule.__module__ != masking_utils.__name__:
+        return False
+    if joined := inspect.getclosurevars(rule).nonlocals.get("mask_functions"):
+        return all(map(_is_stock, joined))
+    return rule.__qualname__.partition(".")[0] in _BROADCASTING
 
 
 def _is_same(mask: torch.Tensor | None, padding: torch.Tensor | None) -> bool:

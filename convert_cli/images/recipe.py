@@ -1,4 +1,4 @@
-"""How to prepare an image for a model, as data. A folder's manifest holds it under `images`."""
+"""How to prepare an image for a model, as data. A folder's manifest holds it in `usage`, as `images`."""
 
 from dataclasses import dataclass
 from typing import Literal

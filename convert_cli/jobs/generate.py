@@ -1,6 +1,6 @@
 """`convert generate PACKAGE [PROMPT]`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from convert_cli import presets
 from convert_cli.chat.messages import Given, History
 from convert_cli.chat.reply import Reply
 from convert_cli.errors import InputError
+from convert_cli.images import parts
 from convert_cli.jobs import noise
 from convert_cli.settings import GateOptions
 from convert_cli.textfile import expanded
@@ -33,14 +34,19 @@ def generate(
     chat: bool = False,
     system: str | None = None,
     messages: Given | None = None,
+    images: parts.Given | Iterable[parts.Given] = (),
     on_text: Callable[[str], object] = lambda text: None,
     **options: Any,
 ) -> Reply:
-    """Continues the prompt, or replies to it if `chat`, `system` or `messages` is given. `on_text` gets each piece.
+    """Continues the prompt, or replies to it if `chat`, `system`, `messages` or `images` is given.
 
     `messages` is a list of messages, a dictionary with `messages` and other keys for the template, or a JSON file.
+    `images` go before the prompt, each as a path, a file's bytes or a Pillow image. `on_text` gets each piece of text.
     """
     history = History.of(messages, system)
+    shown = [parts.opened(image, "`images`") for image in ([images] if isinstance(images, parts.Given) else images)]
+    if shown and prompt is None:
+        raise InputError("There is no prompt for the images to go with.", "Give one, or put them in the messages.")
     if prompt is not None and not isinstance(prompt, str):
         raise InputError("The prompt must be text.", "Give a conversation as `messages`.")
     if prompt is None and not history.awaits_reply:
@@ -48,7 +54,8 @@ def generate(
     with opened(package, **options) as generator:
         if prompt is None:
             return generator.reply(history, on_text)
-        return generator.reply(history.plus("user", prompt) if chat or history.messages else prompt, on_text)
+        is_chat = chat or shown or history.messages
+        return generator.reply(history.plus("user", prompt, shown) if is_chat else prompt, on_text)
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convert_cli.errors import InputError
-from convert_cli.images import parts
+from convert_cli.images import parts, tokens
 from convert_cli.source import chat
+from convert_cli.source.tokenizer import encode
 
 
 def marked(tokenizer: Any, messages: Sequence[parts.Message], keys: Mapping[str, Any], marker: str, label: str) -> str:
@@ -21,6 +22,12 @@ def marked(tokenizer: Any, messages: Sequence[parts.Message], keys: Mapping[str,
         raise
     except Exception as error:
         raise InputError(f"The chat template rejects {label}: {error}") from error
+
+
+def check(tokenizer: Any, text: str, marker: str, images: int, label: str, **limits: Any) -> None:
+    """Refuses markers that do not match the images, and what `encode` refuses in any prompt with these limits."""
+    if words := tokens.expanded(text, marker, [""] * images, label):
+        encode(tokenizer, words, label, **limits)
 
 
 def adds_special_tokens(tokenizer: Any, text: str) -> bool:

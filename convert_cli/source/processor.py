@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from PIL import Image
 
 from convert_cli.errors import InputError
 from convert_cli.images.files import ImageFile
 from convert_cli.images.recipe import Recipe
-from convert_cli.source import image_prompts
+from convert_cli.source import deferred, image_prompts
 from convert_cli.source import tokenizer as tokenizers
 from convert_cli.source.model import Source
 
@@ -127,6 +128,7 @@ class Processor:
             raise InputError(
                 f"The images of {kind} models cannot be converted. Those of {', '.join(FAMILIES)} can.", _TEXT_ALONE
             )
+        _check_tower(source)
         stock = _load(source, FAMILIES[kind])
         _check_template(stock, source)
         return Processor._read(stock, source)
@@ -180,6 +182,16 @@ class Processor:
                 "Use the model's own tokenizer.",
             )
         return Processor(stock, recipe, source)
+
+
+def _check_tower(source: Source) -> None:
+    """A model is loaded with NaNs in place of a tower that its checkpoint lacks."""
+    first = next(source.load().get_encoder("image").parameters())
+    if deferred.rows(first, torch.tensor([0])).isnan().all():
+        raise InputError(
+            f"{source.base} has no weights of its vision tower in transformers' format.",
+            "Convert the whole model that it was made from, or leave out --images.",
+        )
 
 
 def _check_template(stock: Any, source: Source) -> None:

@@ -1,0 +1,183 @@
+"""The gate of a model that sees images. PyTorch gets them from its processor, and the packages by the manifest.
+
+It is the gate of text with further probes, and with two checks that place a fault: on the tiles and on the features.
+"""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from convert_cli.images import tokens
+from convert_cli.images.files import ImageFile
+from convert_cli.images.recipe import Recipe
+from convert_cli.images.tiling import Tiling
+from convert_cli.package.bundle import Bundle
+from convert_cli.package.saved import Saved
+from convert_cli.parity import image_probes, image_reference, image_saved, limits, quantised_reference, saved
+from convert_cli.parity.gate import BudgetFor, Gate, History
+from convert_cli.parity.image_probes import ImageProbes
+from convert_cli.parity.image_saved import ImageResults
+from convert_cli.parity.prompts import Prompt
+from convert_cli.parity.record import Failure, Report
+from convert_cli.parity.reference import Reference
+from convert_cli.parity.saved_schema import Inputs
+from convert_cli.parity.text_gate import TextGate
+from convert_cli.progress import Progress
+from convert_cli.runtime.images import Encoder
+from convert_cli.settings import GateOptions
+from convert_cli.source.model import Source
+from convert_cli.tasks.images import WithImages
+from convert_cli.tasks.probes import Probe
+
+_PREPARATION, _ENCODER = "preparing images", "image encoder"
+_ADVICE = {
+    _PREPARATION: "The manifest's recipe for images is not what the model's processor does. If either was edited, "
+    "convert again.",
+    _ENCODER: "The fault is before the decoder: in the image encoder, or in the tiles that it is given.",
+}
+
+Probes = tuple[tuple[Probe, ...], ImageProbes]
+
+
+@dataclass(frozen=True)
+class Results:
+    logits: Reference
+    images: ImageResults
+    # None for saved results.
+    probes: ImageProbes | None = None
+
+
+@dataclass(frozen=True)
+class ImageGate(Gate[Probes, Results]):
+    task: WithImages
+    options: GateOptions
+    progress: Progress
+
+    @cached_property
+    def _text(self) -> TextGate:
+        return TextGate(self.task, self.options, self.progress)
+
+    def probes(self, source: Source, prompts: Sequence[Prompt]) -> Probes:
+        plain = self._text.probes(source, [prompt for prompt in prompts if not prompt.images])
+        return plain, image_probes.build(source, self.task, [prompt for prompt in prompts if prompt.images])
+
+    def quick_probes(self, source: Source, probes: Probes, bundle: Saved) -> Probes | None:
+        quick = self._text.quick_probes(source, probes[0], bundle)
+        return (quick, probes[1]) if quick else None
+
+    def reference(self, source: Source, probes: Probes) -> Results:
+        (plain, found), model = probes, source.load()
+        encoded = found.encoded = found.encoded or image_reference.encoded(model, found, self.progress)
+        ordered = sorted((*plain, *found.probes), key=lambda probe: probe.line or 0)
+        logits = self._text.reference(source, image_reference.showing(ordered, found, model, encoded))
+        sketches = {image: image_reference.sketch(result) for image, result in encoded.items()}
+        return Results(logits, ImageResults(found.shown, found.prepared, sketches, {}, tuple(found.notes)), found)
+
+    def with_weights_of(self, bundle: Saved, results: Results, source: Source, scratch: Path | None) -> Results:
+        if not bundle.metadata.settings.weights:
+            return results
+        assert results.probes
+        (encoder,), model = Bundle.open(bundle.path).companions.values(), source.load()
+        with tempfile.TemporaryDirectory(prefix="coreml-convert-", dir=scratch) as folder:
+            quantised_reference.substitute(model, encoder, Path(folder), self.progress)
+            encoded = image_reference.encoded(model, results.probes, self.progress)
+        probes = image_reference.showing(results.logits.probes, results.probes, model, encoded)
+        rounded = self._text.with_weights_of(
+            bundle, dataclasses.replace(results.logits, probes=probes), source, scratch
+        )
+        sketches = {image: image_reference.sketch(result) for image, result in encoded.items()}
+        return Results(
+            dataclasses.replace(results.logits, quantised=rounded.quantised),
+            dataclasses.replace(results.images, quantised=sketches),
+        )
+
+    def check(self, bundle: Saved, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
+        encoder, images, logits = Encoder(bundle.path, self.options, self.progress), results.images, results.logits
+        errors = {
+            image: _error(encoder.encoded(image).features, expected)
+            for image, expected in (images.quantised or images.sketches).items()
+            if encoder.encoded(image).count == len(expected)
+        }
+        most = max(limits.of_rounding(self.task.settings).max_drift or 0, self.options.max_drift or 0)
+        failures = [
+            Failure(_PREPARATION, f"for {image.name}, {reason}")
+            for image, reason in misprepared(encoder.recipe, images)
+        ]
+        failures += [
+            Failure(_ENCODER, f"the features of {image.name} differ by {error:.2%}, over the limit of {most:.2%}")
+            for image, error in errors.items()
+            if not error <= most
+        ]
+
+        probes = tuple(self._with_features(probe, encoder, images, errors) for probe in logits.probes)
+        # The encoder's weights make room for the decoder's.
+        del encoder
+        report = self._text.check(bundle, dataclasses.replace(logits, probes=probes), history, budget_for)
+        (variant,) = report.variants
+        if failures:
+            advice = tuple(dict.fromkeys(_ADVICE[failure.probe] for failure in failures))
+            variant = dataclasses.replace(
+                variant, verdict="fail", failures=(*failures, *variant.failures), advice=advice
+            )
+        worst = max(errors.values(), default=np.nan)
+        note = f"{variant.name}: the image encoder's features are within {worst:.2%} of PyTorch's"
+        notes = (
+            *report.notes,
+            note + " with the same compressed weights" * bool(images.quantised) + ".",
+            *images.notes,
+        )
+        return dataclasses.replace(report, verdict=variant.verdict, variants=(variant,), notes=notes)
+
+    def _with_features(
+        self, probe: Probe, encoder: Encoder, images: ImageResults, errors: dict[ImageFile, float]
+    ) -> Probe:
+        """An image with too many or too few rows has failed already, and is made to fit so that the rest is checked."""
+        if probe.name not in images.shown:
+            return probe
+
+        def fitted(image: ImageFile) -> tokens.Encoded:
+            own, count = encoder.encoded(image), images.prepared[image].tokens
+            rows = own.features if own.count == count else np.resize(own.features, (count, own.features.shape[1]))
+            return tokens.Encoded(count, own.grid, lambda: rows)
+
+        shown = list(map(fitted, images.shown[probe.name]))
+        ids = tokens.with_images(probe.ids, encoder.recipe.placeholder_id, shown, f"The probe '{probe.name}'")
+        error = max(errors.get(image, 0.0) for image in images.shown[probe.name])
+        return dataclasses.replace(probe, ids=tuple(ids), input_error=error)
+
+    def serialise(self, results: Results, inputs: Inputs) -> bytes:
+        return saved.serialise(results.logits, self.task.settings, inputs, image_saved.tensors(results.images))
+
+    def load(self, path: Path) -> tuple[Results, str, Inputs]:
+        logits, fingerprint, inputs = self._text.load(path)
+        return Results(logits, image_saved.load(path)), fingerprint, inputs
+
+    def saved_for(self, bundle: Saved, results: Results, tokenizer: Any) -> Results | None:
+        logits = self._text.saved_for(bundle, results.logits, tokenizer)
+        images = (
+            results.images if bundle.metadata.settings.weights else dataclasses.replace(results.images, quantised={})
+        )
+        return Results(logits, images) if logits else None
+
+
+def misprepared(recipe: Recipe, images: ImageResults) -> Iterator[tuple[ImageFile, str]]:
+    """Each image that the recipe prepares otherwise than the processor did, and how."""
+    for image, expected in images.prepared.items():
+        tiling = Tiling(image, recipe)
+        if tiling.tokens != expected.tokens:
+            yield image, f"the manifest gives {tiling.tokens} tokens and the processor {expected.tokens}"
+        elif tiling.text != expected.text:
+            yield image, "the manifest gives another text around its tokens than the processor"
+        elif expected.tiles and image_probes.digest(tiling.tiles()) != expected.tiles:
+            yield image, "the manifest gives other tiles than the processor, or in another order"
+
+
+def _error(features: np.ndarray, expected: torch.Tensor) -> float:
+    return float((image_reference.of_rows(torch.from_numpy(features)) - expected).norm() / expected.norm())
