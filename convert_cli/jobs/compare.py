@@ -20,7 +20,7 @@ from convert_cli.textfile import expanded
 if TYPE_CHECKING:
     from convert_cli.package.saved import Saved
 
-_ON_PROMPTS = "Only replies to your own prompts are held to a limit. Give `--prompts` before you choose a variant."
+_ON_PROMPTS = "Built-in text says little of what your own will lose. Give `--prompts` before you choose a variant."
 _ON_FORMATS = "Apple recommends int4 in blocks for the GPU, and palettes (lut4, lut6) for the Neural Engine."
 
 

@@ -4,13 +4,17 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+from convert_cli.measures import Measure
 from convert_cli.parity.record import (
+    MEASURED_SCHEMA,
     BadOp,
     ComparedReply,
     DeviceCost,
     Failure,
     LayerResult,
     Limits,
+    MeasuredProbe,
+    MeasuredVariant,
     Parting,
     Position,
     ProbeResult,
@@ -135,3 +139,26 @@ def with_text(text):
         notes=(text,),
         smallest_passing=text,
     )
+
+
+def measured(text="a cat", cosine=0.98765):
+    """A failed report of a task's named figures, with `text` in every string that comes from a model or a user."""
+    measures = Measure("cosine", "similarity", 0.9999, "min_cosine"), Measure("neighbour_order", "share")
+    probes = (
+        MeasuredProbe(
+            "text 1", "pass", "A dog.", 5, "text 2", "text 2", {"cosine": 0.99999996, "neighbour_order": 1.0}
+        ),
+        MeasuredProbe(text, "fail", text, 4, text, text, {"cosine": cosine, "neighbour_order": 0.6}),
+    )
+    variant = MeasuredVariant(
+        *("fp16", "fail", text, 45_200_000, "embedding", "nearest", measures, 0.03),
+        figures={"cosine": cosine, "neighbour_order": 0.8},
+        first_diverging_layer=0,
+        first_bad_op=None,
+        probes=probes,
+        layers=(LayerResult(text, 0.5, 1.0, 1.0),),
+        failures=(Failure(text, text),),
+        advice=(),
+        device=DeviceCost(50_000_000, 1),
+    )
+    return report(variant, schema=MEASURED_SCHEMA)
