@@ -93,6 +93,10 @@ class Settings:
                 "--images makes a stateful package of flexible shapes.",
                 "It needs ios18 or later, and no --length or --static. --no-static overrides a preset.",
             )
+        if self.images and self.purpose != GENERATION:
+            raise InputError(
+                f"--images is for models that write text, and this is for {self.purpose}.", "Leave it out."
+            )
         if self.image_tokens and not (self.images or self.image_recipe):
             raise InputError("--image-tokens belongs to --images.", "Give both, or neither.")
         if self.context and self.length:

@@ -63,6 +63,8 @@ form = _all(
         help="Make prefill and decode functions with no flexible shape, for the Neural Engine.",
     ),
     click.option("--max-size", metavar="SIZE", help="Write a folder of packages no larger than this, such as 1GB."),
+    click.option("--images", is_flag=True, default=None, help="Convert the vision tower too. Writes a folder."),
+    click.option("--image-tokens", type=int, metavar="N", help="Scale each image to take at most N tokens."),
     source,
 )
 

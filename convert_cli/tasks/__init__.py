@@ -9,6 +9,8 @@ from convert_cli.tasks.classifier import Classifier
 from convert_cli.tasks.embedding import Embedding, EmbeddingWithoutPrompt
 from convert_cli.tasks.engine import Engine
 from convert_cli.tasks.fixed import FixedLength
+from convert_cli.tasks.image_encoder import ImageEncoder
+from convert_cli.tasks.images import WithImages
 from convert_cli.tasks.reranker import Reranker
 from convert_cli.tasks.stateful import Stateful
 from convert_cli.tasks.static import Static
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 # The first that fits is taken.
 TASKS: list[type[Task]] = [
     Engine,
+    WithImages,
     Static,
     FixedLength,
     Stateful,
@@ -28,6 +31,7 @@ TASKS: list[type[Task]] = [
     Embedding,
     Reranker,
     Classifier,
+    ImageEncoder,
 ]
 
 
