@@ -56,45 +56,47 @@ def cut(program: Program, span: range, wanted: Collection[str]) -> None:
     """Leaves the ops of `span`. It takes earlier values by name, and gives those that are used later or `wanted`."""
     names, function = program.names, program.function
     own = [program.ops[at] for at in span if not is_fixed(program.ops[at])]
-    made = {value: None for op in own for value in op.results}
+    used = {value: None for op in own for value in operands(op)}
     later = {value for op in program.ops[span.stop :] for value in operands(op)}
+    # A state that is read only for a later stage is read there.
+    own = [op for op in own if op.name != _READ or op.results[0] in used or not _is_state(program, op.results[0], span.stop)]
+    made = {value: None for op in own for value in op.results}
     results = {name: value for name, value in program.results.items() if value in made and _is_tensor(value)}
     results |= {names[x]: x for x in made if x in later and _is_tensor(x) and not _is_state(program, x, span.stop)}
     results |= {names[x]: x for x in made if names[x] in wanted}
 
-    attributes = list(function.arg_attrs)
-    taken = dict.fromkeys(value for op in own for value in operands(op) if value in names and value not in made)
+    attributes, tokens = list(function.arg_attrs), {}
     with ir.InsertionPoint.at_block_begin(function.entry_block):
-        tokens = {handle: ops.create_token() for handle in function.arguments if not _is_tensor(handle)}
-        for value in (value for value in taken if not is_fixed(producer(value))):
+        for value in (x for x in used if x in names and x not in made and not is_fixed(producer(x))):
             if not _is_tensor(value):
                 stand_in = ops.create_token()
             elif _is_state(program, value, span.start):
-                handle = value.owner.operands[0]
-                stand_in = ops.read_handle(handle, tokens[handle])[0]
+                stand_in, tokens[value.owner.operands[0]] = ops.read_handle(value.owner.operands[0], ops.create_token())
             else:
                 stand_in = function.entry_block.add_argument(value.type, ir.Location.current)
                 attributes.append(ir.DictAttr.get({internals.NAME: ir.StringAttr.get(names[value])}))
             value.replace_all_uses_with(stand_in)
-    tokens |= {op.operands[0]: op.result for op in own if op.name == _WRITE}
+    # For each state that it takes, a function gives the token of its last read or write.
+    tokens |= {op.operands[0]: op.results[-1] for op in own if op.name in (_READ, _WRITE)}
     for argument, attribute in zip(function.arguments, attributes, strict=True):
         if argument in tokens:
             results[attribute[internals.MUTATION].value] = tokens[argument]
     function.arg_attrs = attributes
     program.set_results(results)
-    for op in [op for at, op in enumerate(program.ops) if at not in span and not is_fixed(op)][::-1]:
-        op.erase()
-    prune(program)
-    program.keep_arguments([at for at, x in enumerate(function.arguments) if x in tokens or any(x.uses)])
+    _keep(program, set(own))
 
 
 def cut_to_weights(program: Program, wanted: Collection[str]) -> None:
     """Leaves only what gives the `wanted` weights."""
     program.set_results({name: program.values[name] for name in wanted})
-    for op in [op for op in reversed(program.ops) if not is_fixed(op)]:
+    _keep(program, [])
+
+
+def _keep(program: Program, kept: Collection[Op]) -> None:
+    for op in [op for op in reversed(program.ops) if not is_fixed(op) and op not in kept]:
         op.erase()
     prune(program)
-    program.keep_arguments([])
+    program.keep_arguments([at for at, argument in enumerate(program.function.arguments) if any(argument.uses)])
 
 
 def _is_tensor(value: Value) -> bool:

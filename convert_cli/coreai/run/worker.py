@@ -5,6 +5,7 @@ It answers each request on its standard input, which names a method of `Worker`,
 
 import asyncio
 import ctypes
+import gc
 import mmap
 import os
 import pickle
@@ -58,6 +59,8 @@ class Worker:
         return {name: results[name].numpy() for name in names}
 
     async def _compiled(self, asset: Any) -> Any:
+        # The weights that the asset was saved from lie in a cycle of references.
+        gc.collect()
         function = await self._function(asset)
         if sys.platform == "linux":
             # The runtime there reads only its own compiled copy.
@@ -72,10 +75,11 @@ class Worker:
     ) -> dict[str, np.ndarray]:
         """The `rows` of the logits, and the `watched` values."""
         chain, states = self._chains[name], self._states.setdefault(session, {})
-        _make_room(states, chain[0].desc, feed["position_ids"].size, context)
         known = {key: NDArray(np.ascontiguousarray(x)) for key, x in feed.items()}
         for function in chain:
-            known |= await function({key: known[key] for key in function.desc.input_names}, states)
+            _make_room(states, described := function.desc, feed["position_ids"].size, context)
+            inputs = {key: known[key] for key in described.input_names}
+            known |= await function(inputs, {key: states[key] for key in described.state_names})
             if len(chain) > 1:
                 _release_programs()
         return {key: known[key].numpy() for key in watched if key in known} | {
