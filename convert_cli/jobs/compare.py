@@ -2,8 +2,8 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from convert_cli.package import destination, filenames
 from convert_cli.parity import prompts
 from convert_cli.parity.record import DeviceCost, Report
 from convert_cli.progress import Progress, silent
-from convert_cli.settings import WEIGHT_FORMATS
+from convert_cli.settings import PRECISIONS, WEIGHT_FORMATS, Settings
 from convert_cli.textfile import expanded
 
 if TYPE_CHECKING:
@@ -47,9 +47,7 @@ def compare(
     """Builds and checks each variant, and keeps them if `output` names a folder. `options` are those of `convert`."""
     request = presets.resolve(model, options)
     if variants is None:
-        from convert_cli import tasks
-
-        variants = [*reversed(tasks.of(request.settings).precisions), request.settings.weights or ""]
+        variants = [*_precisions(request.settings), request.settings.weights or ""]
     listed = variants.split(",") if isinstance(variants, str) else variants
     names = list(dict.fromkeys(name.strip().lower() for name in listed if name.strip()))
     if not names:
@@ -95,6 +93,13 @@ def compare(
     if unbuilt:
         raise Incomplete(report, unbuilt[0])
     return report
+
+
+def _precisions(settings: Settings) -> Iterator[str]:
+    """Those that the other options allow, the widest first."""
+    for name in reversed(PRECISIONS):
+        with suppress(InputError):
+            yield settings.as_variant(name).precision
 
 
 def _with_cost(report: Report, bundle: "Saved") -> Report:

@@ -83,8 +83,8 @@ def _check_decoder(config: Any, location: Location, has_own_code: bool) -> None:
         raise InputError(
             f"{location} is an encoder ({kind}), saved bare or as a masked language model. It has no classifier, "
             "and no modules.json to say how its tokens are pooled into an embedding.",
-            "Convert a model that was fine-tuned from it. If it is an embedding model already, save it with "
-            "sentence-transformers and the pooling that it was trained with.",
+            "Convert a model that was fine-tuned from it, with any adapter merged. If it is an embedding model "
+            "already, save it with sentence-transformers and the pooling that it was trained with.",
         )
     is_known = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_only_a_wrapper(config)
     if not is_known and not has_own_code:

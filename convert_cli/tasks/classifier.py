@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from convert_cli.errors import InputError
 from convert_cli.measures import Measure
 from convert_cli.tasks import sample_texts
-from convert_cli.tasks.embedding import pooled
+from convert_cli.tasks.embedding import pool, pooled
 from convert_cli.tasks.encoding import Text, Usage
 from convert_cli.tasks.text import LOGITS
 from convert_cli.tasks.vector import Case, Compared, VectorTask
@@ -30,23 +29,15 @@ class Classifier(VectorTask):
         is_cross_encoder = source.sentence and source.sentence.overall.model_type == "CrossEncoder"
         return bool(is_cross_encoder) or source.loader == "AutoModelForSequenceClassification"
 
-    def load(self, source: "Source", **implementations: str) -> Any:
-        model = super().load(source, **implementations)
-        if _scores_last_token(model) and model.config.get_text_config().pad_token_id is None:
-            raise InputError(
-                f"{source.location} finds the end of a text by its padding token, and its config names none.",
-                "Set pad_token_id in config.json to the token that it was trained with.",
-            )
-        return model
-
     def forward(self, model: Any, inputs: dict[str, Tensor], *masks: Tensor) -> Tensor:
         if model.sentence_files and model.sentence_files.pooling:
             return pooled(model, inputs, masks[0])
-        if _scores_last_token(model):
-            # Such a model looks at the tokens and not at the mask, and an app may pad with any token.
-            pad = model.config.get_text_config().pad_token_id
-            inputs = inputs | {"input_ids": inputs["input_ids"].masked_fill(masks[0] == 0, pad)}
-        return model(**inputs).logits
+        if not (hasattr(model, "score") and type(model).__module__.startswith("transformers.")):
+            return model(**inputs).logits
+        # transformers' decoders score the last token that is not their padding token, and never look at the mask.
+        pad = model.config.get_text_config().pad_token_id
+        mask = masks[0] if pad is None else masks[0] * (inputs["input_ids"] != pad)
+        return model.score(pool("lasttoken", model.base_model(**inputs).last_hidden_state, mask))
 
     def usage_of(self, source: "Source") -> Usage:
         config, count = source.config, logit_count(source)
@@ -84,11 +75,6 @@ class Classifier(VectorTask):
 
     def results(self, vectors: Tensor, usage: Usage) -> Tensor:
         return scores(vectors, usage)
-
-
-def _scores_last_token(model: Any) -> bool:
-    """transformers' decoders name their classifier so."""
-    return hasattr(model, "score")
 
 
 def logit_count(source: "Source") -> int:

@@ -94,32 +94,24 @@ class EmbeddingWithoutPrompt(Embedding):
 def pooled(model: Any, inputs: dict[str, Tensor], mask: Tensor) -> Tensor:
     """The result of the model's last module. `mask` marks the tokens that are pooled."""
     hidden = model(**inputs).last_hidden_state
-    parts = [_pool(mode, hidden, mask) for mode in model.sentence_files.pooling.pooling_mode]
+    parts = [pool(mode, hidden, mask) for mode in model.sentence_files.pooling.pooling_mode]
     return model.after_pooling(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
 
 
-def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
-    """The weights are divided before the sum is taken, since in fp16 a sum over the tokens could overflow."""
-    is_pooled = mask[..., None] != 0
+def pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
+    """One product with weights, which the Neural Engine runs. They are divided first, since a sum could pass fp16."""
     if mode == "max":
-        return hidden.masked_fill(~is_pooled, torch.finfo(hidden.dtype).min).amax(1)
+        return hidden.masked_fill(mask[..., None] == 0, torch.finfo(hidden.dtype).min).amax(1)
+    places = torch.arange(mask.shape[1])
     if mode == "cls":
-        weights = (torch.arange(mask.shape[1]) == first_token(mask)[:, None]).float()
+        weights = (places == torch.where(mask != 0, places, mask.shape[1]).amin(1, keepdim=True)).float()
     elif mode == "lasttoken":
-        weights = (torch.arange(mask.shape[1]) == last_token(mask)[:, None]).float()
+        weights = (places == (mask * places).amax(1, keepdim=True)).float()
     else:
-        weights = (mask * torch.arange(1, mask.shape[1] + 1) if mode == "weightedmean" else mask).float()
+        weights = (mask * (places + 1) if mode == "weightedmean" else mask).float()
         total = weights.sum(1, keepdim=True).clamp(min=1)
         weights = weights / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
     return (weights[:, None] @ hidden)[:, 0]
-
-
-def first_token(mask: Tensor) -> Tensor:
-    return torch.where(mask != 0, torch.arange(mask.shape[1]), mask.shape[1]).amin(1)
-
-
-def last_token(mask: Tensor) -> Tensor:
-    return (mask * torch.arange(mask.shape[1])).amax(1)
 
 
 def _closeness(cases: Sequence[Case], vectors: Tensor, usage: Usage) -> Tensor:

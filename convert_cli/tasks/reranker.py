@@ -11,7 +11,7 @@ from convert_cli.errors import InputError
 from convert_cli.measures import Measure
 from convert_cli.tasks import classifier, sample_texts
 from convert_cli.tasks.classifier import Classifier
-from convert_cli.tasks.embedding import last_token
+from convert_cli.tasks.embedding import pool
 from convert_cli.tasks.encoding import Text, Usage
 from convert_cli.tasks.vector import Case, Compared
 
@@ -34,9 +34,8 @@ class Reranker(Classifier):
         if not (answers := model.sentence_files and model.sentence_files.logit_score):
             return super().forward(model, inputs, *masks)
         # A language model ranks by how much likelier it finds one next token than another, such as yes and no.
-        rows, last = torch.arange(len(masks[0])), last_token(masks[0])
         head = model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, args: (args[0][rows, last][:, None],)):
+        with head.register_forward_pre_hook(lambda _, args: (pool("lasttoken", args[0], masks[0])[:, None],)):
             logits = model(**inputs).logits[:, 0]
         yes = logits[:, answers.true_token_id, None]
         return yes if answers.false_token_id is None else yes - logits[:, answers.false_token_id, None]

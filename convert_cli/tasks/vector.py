@@ -20,6 +20,7 @@ from convert_cli.settings import GateOptions, Settings
 from convert_cli.tasks import calibration_text, encoding, sample_texts
 from convert_cli.tasks.encoding import Encoded, Encoder, Text, Usage
 from convert_cli.tasks.fixed import MASK
+from convert_cli.tasks.static import Static
 from convert_cli.tasks.task import TOKENS, Calibration, Task, integers
 
 if TYPE_CHECKING:
@@ -140,11 +141,11 @@ class VectorTask(Task):
 
     @property
     def compute_units(self) -> str:  # type: ignore[override]
-        return "cpu-and-ne" if self.settings.static else "cpu-and-gpu"
+        return (Static if self.settings.static else Task).compute_units
 
     @property
-    def precisions(self) -> Sequence[str]:  # type: ignore[override]
-        return ("fp16",) if self.settings.static else super().precisions
+    def weight_formats(self) -> Sequence[str]:  # type: ignore[override]
+        return (Static if self.settings.static else Task).weight_formats
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -169,8 +170,9 @@ class VectorTask(Task):
         return Interface({"main": inputs}, self.output, for_neural_engine=self.settings.static)
 
     def fitted(self, source: "Source") -> Settings:
-        if self.settings.last_logits:
-            raise InputError(f"--last-logits is for a language model, and {source.location} is not.", "Leave it out.")
+        for flag, is_given in (("--last-logits", self.settings.last_logits), ("--images", self.settings.images)):
+            if is_given:
+                raise InputError(f"{flag} is for a language model, and {source.location} is not.", "Leave it out.")
         # Reading how the model is used refuses what cannot be converted, before any work is done.
         self.usage_of(source)
         if self.size:

@@ -111,7 +111,8 @@ def test_a_model_that_was_saved_with_a_chat_template(model):
     "make",
     [
         lambda folder: models.classifier(folder, num_labels=1),
-        lambda folder: models.classifier(folder, "qwen3", num_labels=1),
+        lambda folder: models.classifier(folder, "qwen3", num_labels=1, pad_token_id=2),
+        lambda folder: models.classifier(folder, "gpt2", num_labels=1, pad_token_id=None),
         lambda folder: models.classifier(folder, num_labels=1, sbert_ce_default_activation_function="torch.nn.Tanh"),
         lambda folder: models.classifier(folder, num_labels=1, sentence_transformers={"activation_fn": "torch.nn.ELU"}),
         models.language_model_reranker,
@@ -121,7 +122,7 @@ def test_rerankers(make, tmp_path):
     folder = make(tmp_path)
     texts = TEXTS[:2] if make is models.language_model_reranker else TEXTS
     assert opened(folder)[1].name == "reranker"
-    expected = CrossEncoder(str(folder)).predict([("Why?", text) for text in texts])
+    expected = CrossEncoder(str(folder)).predict([("Why?", text) for text in texts], batch_size=1)
     np.testing.assert_allclose(ours(folder, texts, "Why?")[:, 0], expected, atol=2e-5)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tests.parity.damage import Copy
 from tests.vectors import models
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def gated(make, factory, **options):
@@ -77,12 +79,13 @@ def test_embed_gives_scores_and_labels(reranker, classifier, cli):
     assert sum(json.loads(output).values()) == pytest.approx(1)
 
 
-def test_what_does_not_apply_is_refused(gemma, reranker, converted, cli):
+def test_what_does_not_apply_is_refused(gemma, reranker, cli):
     for arguments, words in (
         (["embed", reranker, "a"], "takes a query and a document"),
         (["embed", gemma, "a", "--query", "b"], "one text at a time"),
         (["embed", gemma, "a", "--prompt-name", "qurey"], "Did you mean query?"),
         (["embed", gemma, "a" * 10**7], "has over"),
+        (["embed", STORED / "format-1/whole.mlpackage", "a"], "convert generate"),
         (["embed", "tests/none", "a"], "does not exist"),
         (["generate", gemma, "a"], "convert embed"),
         (["verify", gemma, "--max-kl", "1"], "--max-kl does not apply"),
@@ -92,6 +95,8 @@ def test_what_does_not_apply_is_refused(gemma, reranker, converted, cli):
         status, _, errors = cli(*arguments)
         assert status == 2
         assert words in errors
+    with pytest.raises(InputError, match="--images is for a language model"):
+        convert_cli.convert(gemma.with_name("model"), images=True)
 
 
 def test_each_form_is_one_that_core_ml_takes(gemma, reranker, classifier, cli):
@@ -99,6 +104,7 @@ def test_each_form_is_one_that_core_ml_takes(gemma, reranker, classifier, cli):
     # Before iOS 18, two inputs cannot both be enumerated.
     assert {(one.shape, one.is_flexible) for one in Package.open(classifier).inputs.values()} == {((1, 130), False)}
     ops = {op.type for op in Package.open(reranker).function().body.ops}
+    assert "conv" in ops
     assert not ops & {"scaled_dot_product_attention", "shape"}
     assert json.loads(Package.open(reranker).metadata["coreml-convert.usage"])["around_pair"] == [[1], [2], [2]]
     status, output, _ = cli("inspect", reranker)
