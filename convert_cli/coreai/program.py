@@ -22,7 +22,10 @@ DECODERS = ("coreai.blockwise_shift_scale", "coreai.lut_to_dense")
 
 
 class Program:
-    """Use it inside `internals.context()`. A value is named by its op's position in the function, and its own."""
+    """A value is named by its op's position in the function, and its own position among the op's results.
+
+    Use it inside `internals.context()`, and keep it as long as any of its ops: they do not keep their module alive.
+    """
 
     def __init__(self, module: Any, file: Bytecode | None = None) -> None:
         self.module, self.file = module, file

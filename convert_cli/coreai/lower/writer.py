@@ -40,7 +40,8 @@ def write(
         origins = {name: origin_of(program.names[value], tensor) for name, (value, tensor) in decoded.items()}
         vocabulary = program.function.outputs[-1].type.shape[-1]
         internals.save(module, skeleton)
-        if [op.name for op in Program(internals.load(skeleton)).ops] != [op.name for op in program.ops]:
+        saved = Program(internals.load(skeleton))
+        if [op.name for op in saved.ops] != [op.name for op in program.ops]:
             raise ConversionError("Apple's writer changed the program, so its weights cannot be put in.")
     _write_program(asset, skeleton, weights.contents, progress)
     skeleton.unlink()
