@@ -26,7 +26,7 @@ def notes(bundle: Bundle) -> tuple[str, ...]:
     line = f"Estimated memory on a device: {decimal(memory.total)}"
     if memory.decompressed_total > memory.total:
         line += f", or {decimal(memory.decompressed_total)} with the weights decompressed"
-    largest = max(package.bytes for package in bundle.packages)
+    largest = max(package.bytes for package in bundle.all_packages)
     limits = warnings(largest, memory, bundle.metadata.settings)
     return f"{line}.", *limits, *neural_engine.notes(bundle), *untried.notes(bundle)
 

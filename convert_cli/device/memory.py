@@ -45,7 +45,7 @@ class Estimate:
 
 
 def estimate(bundle: Bundle) -> Estimate:
-    whole, formats = bundle.whole, by_format(bundle.packages)
+    whole, formats = bundle.whole, by_format(bundle.all_packages)
     weights = sum(formats.values(), Weights())
     functions = [(whole.functions[name], signature) for name, signature in whole.signatures.items()]
     held = {name for cache in held_caches.of(whole) for name in (cache.input, cache.output)}
@@ -56,13 +56,15 @@ def estimate(bundle: Bundle) -> Estimate:
         if value.type.kind == "state" or value.name in held
     }
     call = max((activations(*pair, held) for pair in functions), key=lambda call: call.peak_bytes + call.output_bytes)
+    # A companion, such as an image encoder, runs before these packages and never at the same time.
+    others = [other.activations + other.logits for other in map(estimate, bundle.companions.values())]
     return Estimate(
         weights=weights.bytes if whole.ios >= _DECOMPRESSES_ON_THE_FLY else weights.decompressed_bytes,
         states=sum(states.values()),
-        activations=call.peak_bytes,
+        activations=max([call.peak_bytes, *(other - call.output_bytes for other in others)]),
         logits=call.output_bytes,
         logit_rows=call.output_rows,
-        layer_activations=call.layers_peak_bytes,
+        layer_activations=max([call.layers_peak_bytes, *others]),
         decompressed_weights=weights.decompressed_bytes,
         formats=formats,
     )

@@ -31,7 +31,12 @@ class Bundle:
 
     @property
     def bytes(self) -> int:
-        return sum(package.bytes for package in self.packages) + sum(other.bytes for other in self.companions.values())
+        return sum(package.bytes for package in self.all_packages)
+
+    @property
+    def all_packages(self) -> tuple[Package, ...]:
+        """With those of its companions."""
+        return *self.packages, *(package for other in self.companions.values() for package in other.packages)
 
     @cached_property
     def companions(self) -> dict[str, "Bundle"]:

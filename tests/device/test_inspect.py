@@ -117,7 +117,8 @@ def test_the_manifest_has_every_field_that_the_swift_example_decodes(folder):
     wanted = {re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", name) for name in declared}
     keys = set()
     json.loads((folder / "manifest.json").read_text(), object_hook=keys.update)
-    assert "stop_ids" in wanted and wanted <= keys
+    # Only a model that takes images has the last two.
+    assert "stop_ids" in wanted and wanted <= keys | {"usage", "images"}
 
 
 def test_the_metadata_has_every_key_that_the_swift_example_reads(folder):

@@ -3,8 +3,11 @@ import Foundation
 public struct ChatMessage: Sendable, Equatable, Codable {
     public let role: String
     public let content: String
+    /// The files of the images that come before the text.
+    public let images: [Data]?
 
-    public init(role: String, content: String) {
+    public init(role: String, content: String, images: [Data] = []) {
+        self.images = images.isEmpty ? nil : images
         self.role = role
         self.content = content
     }
@@ -26,9 +29,10 @@ public final class Conversation {
     /// Calls `onText` with the whole reply so far. If it throws, as on cancellation, the history is unchanged.
     @discardableResult
     public func send(
-        _ text: String, maxNewTokens: Int = 256, temperature: Float = 0, onText: (String) -> Void = { _ in }
+        _ text: String, images: [Data] = [], maxNewTokens: Int = 256, temperature: Float = 0,
+        onText: (String) -> Void = { _ in }
     ) throws -> Reply {
-        var turns: [ChatMessage] = history + [ChatMessage(role: "user", content: text)]
+        var turns: [ChatMessage] = history + [ChatMessage(role: "user", content: text, images: images)]
         var prompt: [Int] = try tokens(of: turns)
         // The oldest turns go until the reply has room. The system prompt and the new message always stay.
         let room: Int = generator.context - min(generator.context / 4, maxNewTokens)

@@ -26,7 +26,13 @@ public final class Generator {
         let packages: [URL] = manifest.packages.map { folder.appendingPathComponent($0.path) }
         let units: [MLComputeUnits] = manifest.packages.map { $0.units(chosen: computeUnits) }
         let chain = try await Chain(packages: packages, computeUnits: units)
-        self.init(tokenizer: tokenizer, predictor: try Predictor(chain: chain, facts: manifest.facts))
+        var images: ImageTokens?
+        if let recipe = manifest.usage?.images {
+            let encoder = try await ImageEncoder(
+                folder: folder, recipe: recipe, computeUnits: computeUnits ?? .cpuAndGPU)
+            images = ImageTokens(encoder: encoder, tokenizer: tokenizer)
+        }
+        self.init(tokenizer: tokenizer, predictor: try Predictor(chain: chain, facts: manifest.facts, images: images))
     }
 
     /// One `.mlpackage` or `.mlmodelc`, and its `.tokenizer` folder.
@@ -45,11 +51,11 @@ public final class Generator {
     /// The greedy reply to one message, or the text's continuation if the model has no chat template.
     @discardableResult
     public func reply(
-        to prompt: String, maxNewTokens: Int = 256, onText: (String) -> Void = { _ in }
+        to prompt: String, images: [Data] = [], maxNewTokens: Int = 256, onText: (String) -> Void = { _ in }
     ) throws -> String {
         let ids: [Int]
-        if tokenizer.hasChatTemplate {
-            ids = try tokens(of: [ChatMessage(role: "user", content: prompt)])
+        if tokenizer.hasChatTemplate || !images.isEmpty {
+            ids = try tokens(of: [ChatMessage(role: "user", content: prompt, images: images)])
         } else {
             ids = tokenizer.encode(text: prompt)
         }
@@ -58,9 +64,17 @@ public final class Generator {
 
     func tokens(of messages: [ChatMessage]) throws -> [Int] {
         let entries: [Message] = messages.map { (message: ChatMessage) -> Message in
-            ["role": message.role, "content": message.content]
+            guard predictor.images != nil else { return ["role": message.role, "content": message.content] }
+            // The template of a model that sees images takes each message as a list of parts.
+            let shown = [[String: String]](repeating: ["type": "image"], count: message.images?.count ?? 0)
+            let parts: [[String: String]] = shown + [["type": "text", "text": message.content]]
+            return ["role": message.role, "content": parts]
         }
-        return try tokenizer.applyChatTemplate(messages: entries)
+        let ids: [Int] = try tokenizer.applyChatTemplate(messages: entries)
+        let files: [Data] = messages.flatMap { $0.images ?? [] }
+        if files.isEmpty { return ids }
+        guard let images = predictor.images else { throw Failure("The model was converted without --images.") }
+        return try images.expanded(ids, files: files)
     }
 
     /// Calls `onText` with the whole reply so far, since one character can span several tokens.

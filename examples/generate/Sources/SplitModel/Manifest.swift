@@ -14,6 +14,10 @@ struct Manifest: Decodable {
         }
     }
 
+    struct Usage: Decodable {
+        let images: ImageRecipe?
+    }
+
     let format: Int
     let form: Facts.Form
     let context: Int
@@ -23,6 +27,7 @@ struct Manifest: Decodable {
     let tokenizer: String
     let caches: [Caches.Entry]?
     let packages: [Part]
+    let usage: Usage?
 
     var facts: Facts {
         Facts(

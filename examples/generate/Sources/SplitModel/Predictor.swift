@@ -7,11 +7,14 @@ final class Predictor {
     private static let chunk = 256
 
     let facts: Facts
+    /// Nil unless the model was converted with --images.
+    let images: ImageTokens?
     private let chain: Chain
     private let caches: Caches
     private var cached: [Int] = []
 
-    init(chain: Chain, facts: Facts) throws {
+    init(chain: Chain, facts: Facts, images: ImageTokens? = nil) throws {
+        self.images = images
         self.chain = chain
         self.facts = facts
         caches = try Caches(entries: facts.caches, chain: chain)
@@ -24,10 +27,13 @@ final class Predictor {
         let most: Int = facts.form == .stateful ? Predictor.chunk : chain.tokenCount
         var result: [Float] = []
         while position < tokens.count {
-            let ids = Array(tokens[position..<min(position + most, tokens.count)])
+            let stop: Int = min(position + most, tokens.count)
+            let range: Range<Int> = position..<(images?.end(ofCallAt: stop, in: tokens) ?? stop)
+            let ids = Array(tokens[range])
             // Without a pool, the arrays of every call could stay in memory until the reply ends.
             result = try autoreleasepool { () throws -> [Float] in
-                try scores(in: predict(ids, at: position), row: facts.lastLogits ? 0 : ids.count - 1)
+                let more: [String: MLMultiArray] = try images?.inputs(for: tokens, in: range) ?? [:]
+                return try scores(in: predict(ids, at: position, with: more), row: facts.lastLogits ? 0 : ids.count - 1)
             }
             position += ids.count
         }
@@ -46,7 +52,7 @@ final class Predictor {
         return facts.canRewind || shared == cached.count ? shared : 0
     }
 
-    private func predict(_ ids: [Int], at position: Int) throws -> MLMultiArray {
+    private func predict(_ ids: [Int], at position: Int, with more: [String: MLMultiArray]) throws -> MLMultiArray {
         let decodes: Bool = facts.form == .static && ids.count == 1
         let length: Int = facts.form == .stateful || decodes ? ids.count : chain.tokenCount
         var inputs: [String: MLMultiArray] = caches.arrays
@@ -63,7 +69,7 @@ final class Predictor {
         }
         let padding = [Int](repeating: 0, count: length - ids.count)
         inputs["inputIds"] = try integers(ids + padding, shape: [1, length])
-        let outputs = try chain.run(inputs: inputs, decodes: decodes)
+        let outputs = try chain.run(inputs: inputs.merging(more) { $1 }, decodes: decodes)
         try caches.store(outputs, position: position, count: ids.count)
         guard let logits = outputs["logits"] else { throw Failure("No package gives logits.") }
         return logits

@@ -5,23 +5,29 @@ import SplitModel
 @main
 struct Command {
     static let usage = """
-        usage: generate MODEL [PROMPT | -] [cpu-and-gpu | cpu-only | cpu-and-ne | all]
+        usage: generate [--image FILE]... MODEL [PROMPT | -] [cpu-and-gpu | cpu-only | cpu-and-ne | all]
         MODEL is a package or a folder of them. With - or no prompt, each line of the input is a turn of a
-        conversation, whose system prompt is $SYSTEM_PROMPT.
+        conversation, whose system prompt is $SYSTEM_PROMPT. Images go with the first turn.
         """
 
     static func main() async {
         let units: [String: MLComputeUnits] = [
             "cpu-and-gpu": .cpuAndGPU, "cpu-only": .cpuOnly, "cpu-and-ne": .cpuAndNeuralEngine, "all": .all,
         ]
-        let arguments = Array(CommandLine.arguments.dropFirst())
+        var arguments = Array(CommandLine.arguments.dropFirst())
+        var paths: [String] = []
+        while let at = arguments.dropLast().firstIndex(of: "--image") {
+            paths.append(arguments[at + 1])
+            arguments.removeSubrange(at...(at + 1))
+        }
         let chosen: MLComputeUnits? = arguments.count == 3 ? units[arguments[2]] : nil
         guard (1...2).contains(arguments.count) || chosen != nil else { stop(usage, status: 2) }
         do {
             let generator = try await load(URL(fileURLWithPath: arguments[0]), computeUnits: chosen)
+            var images: [Data] = try paths.map { try Data(contentsOf: URL(fileURLWithPath: $0)) }
             if arguments.count > 1, arguments[1] != "-" {
                 let printer = Printer()
-                printer.finish(try generator.reply(to: arguments[1], onText: printer.show))
+                printer.finish(try generator.reply(to: arguments[1], images: images, onText: printer.show))
                 return
             }
             let system: String? = ProcessInfo.processInfo.environment["SYSTEM_PROMPT"]
@@ -29,7 +35,8 @@ struct Command {
             while let line = readLine() {
                 if line.isEmpty { continue }
                 let printer = Printer()
-                printer.finish(try conversation.send(line, onText: printer.show).text)
+                printer.finish(try conversation.send(line, images: images, onText: printer.show).text)
+                images = []
             }
         } catch {
             stop("error: \(error.localizedDescription)", status: 1)
