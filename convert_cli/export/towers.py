@@ -98,7 +98,7 @@ def _qwen(model: Any, patches: _Patches) -> Tensor:
     indices, weights = _bilinear(patches, tower.num_grid_per_side)
     given = {"interp_indices": indices, "interp_weights": weights, "cu_seqlens": np.array([0, count])}
     result = tower(frames.reshape(count, -1), None, position_ids=patches.places, return_dict=True, **given)
-    return torch.cat([result.pooler_output, *(getattr(result, "deepstack_features", None) or ())], -1)
+    return torch.cat([result.pooler_output, *result.deepstack_features], -1)
 
 
 def _bilinear(patches: _Patches, side: int) -> tuple[Tensor, Tensor]:
@@ -117,5 +117,5 @@ _TOWERS: dict[str, Callable[[Any, Any], Tensor]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     **dict.fromkeys(("idefics3", "smolvlm"), _idefics3),
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _qwen),
 }

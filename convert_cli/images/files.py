@@ -48,6 +48,11 @@ class ImageFile:
             size = (image.height, image.width) if is_sideways else image.size
         return ImageFile(hashlib.sha256(content).hexdigest()[:32], name, content, size)
 
+    @property
+    def label(self) -> str:
+        """What reports call it. Its folder may be private."""
+        return Path(self.name).name
+
     def decoded(self) -> Image.Image:
         """What is transparent becomes white, as in transformers' processors. A colour profile is ignored, as there."""
         with _opened(self.content, self.name) as opened:
@@ -78,6 +83,6 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
                 f"The image {name} is HEIC, AVIF or a video, which is not read.",
                 "Export it as JPEG. On a Mac: sips -s format jpeg IN --out OUT.jpg",
             ) from error
-        raise InputError(f"{name} is not a JPEG, PNG or WebP image.", "Save it as one of those.") from error
+        raise InputError(f"The image {name} is not a JPEG, PNG or WebP file.", "Save it as one of those.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"The image {name} is damaged or cut short: {error}.", "Copy it again.") from error

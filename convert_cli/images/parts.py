@@ -19,6 +19,7 @@ Message = Mapping[str, Any]
 Given = str | Path | bytes | Image.Image | ImageFile
 
 _TYPES, _KEYS = ("image", "image_url"), ("path", "image", "url", "image_url")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 _SHAPE = 'Write {"type": "image", "path": "photo.jpg"}.'
 
 
@@ -52,7 +53,10 @@ def with_files(message: Message, label: str, folder: Path, known: dict[ImageFile
     """The message with each of its images as a `part`. `known` gathers them, so that none is held twice."""
 
     def read(entry: Any) -> Any:
-        if not isinstance(entry, Mapping) or entry.get("type", "image" * ("image" in entry)) not in _TYPES:
+        kind = entry.get("type", "image" * ("image" in entry)) if isinstance(entry, Mapping) else None
+        if kind in _OTHER_MEDIA:
+            raise InputError(f"A message of {label} has a part of type {kind}, and no package takes video or sound.")
+        if kind not in _TYPES:
             return entry
         given = next((entry[key] for key in _KEYS if entry.get(key) is not None), "")
         image = opened(given.get("url", "") if isinstance(given, Mapping) else given, label, folder)
@@ -85,7 +89,7 @@ def described(content: Any) -> str:
 
     def describe(entry: Any) -> str:
         if _is_image(entry):
-            return f"[{Path(entry['image'].name).name}]"
+            return f"[{entry['image'].label}]"
         text = entry.get("text") if isinstance(entry, Mapping) else None
         return text if isinstance(text, str) else json.dumps(entry, ensure_ascii=False)
 

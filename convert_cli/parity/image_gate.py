@@ -107,11 +107,11 @@ class ImageGate(Gate[Probes, Results]):
         }
         most = max(limits.of_rounding(self.task.settings).max_drift or 0, self.options.max_drift or 0)
         failures = [
-            Failure(_PREPARATION, f"for {image.name}, {reason}")
+            Failure(_PREPARATION, f"for {image.label}, {reason}")
             for image, reason in misprepared(encoder.recipe, images)
         ]
         failures += [
-            Failure(_ENCODER, f"the features of {image.name} differ by {error:.2%}, over the limit of {most:.2%}")
+            Failure(_ENCODER, f"the features of {image.label} differ by {error:.2%}, over the limit of {most:.2%}")
             for image, error in errors.items()
             if not error <= most
         ]

@@ -37,7 +37,7 @@ class _Header(BaseModel):
 def tensors(results: ImageResults) -> dict[str, Tensor]:
     images = list(results.prepared)
     header = _Header(
-        images=[(Path(image.name).name, prepared) for image, prepared in results.prepared.items()],
+        images=[(image.label, prepared) for image, prepared in results.prepared.items()],
         shown={name: list(map(images.index, shown)) for name, shown in results.shown.items()},
         notes=results.notes,
     )

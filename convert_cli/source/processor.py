@@ -83,7 +83,7 @@ def _idefics3_limit(recipe: Recipe, tokens: int) -> dict[str, Any]:
 
 
 def _qwen(processor: Any, images: Any, config: Any) -> dict[str, Any]:
-    layers = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", None) or ())
+    layers = 1 + len(config.vision_config.deepstack_visual_indexes)
     return {
         "resize": "round",
         "tile_size": images.patch_size * images.merge_size,
@@ -108,7 +108,7 @@ FAMILIES = {
     "gemma4": Family("Gemma4Processor", "Gemma4ImageProcessorPil", _gemma4, _gemma4_limit),
     # SmolVLM's own processor adds only video to that of Idefics3, and needs a further library for it.
     **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS3),
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _QWEN),
 }
 
 

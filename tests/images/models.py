@@ -18,7 +18,7 @@ _UNTIED = {"tie_word_embeddings": False}
 _QWEN = {
     "vision": {
         "hidden_size": 48, "intermediate_size": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "out_hidden_size": 64,
-        "num_position_embeddings": 25,
+        "num_position_embeddings": 25, "deepstack_visual_indexes": [0],
     },
     "tokens": {"image_token": "<|image_pad|>", "start": "<|vision_start|>", "end": "<|vision_end|>"},
     "marker": "<|vision_start|><|image_pad|><|vision_end|>",
@@ -26,7 +26,6 @@ _QWEN = {
 }  # fmt: skip
 _MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 _QWEN_TEXT = {"num_hidden_layers": 2, "rope_parameters": _MROPE}
-_DEEPSTACK = {"vision": _QWEN["vision"] | {"deepstack_visual_indexes": [0]}}
 _IDEFICS3 = {
     "text": tiny.DENSE["llama"] | {"model_type": "llama", "num_hidden_layers": 2},
     "vision": _TOWER | {"image_size": 16},
@@ -65,15 +64,8 @@ FAMILIES = {
     },
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
-    "qwen3_vl": _QWEN | _DEEPSTACK | {"text": tiny.DENSE["qwen3"] | _QWEN_TEXT},
-    "qwen3_vl_moe": _QWEN | _DEEPSTACK | {"text": tiny.MIXTURES["qwen3_moe"] | _QWEN_TEXT | {"head_dim": 16}},
-    "qwen3_5": _QWEN | {"text": tiny.HYBRIDS["qwen3_5_text"]},
-    "qwen3_5_moe": _QWEN | {
-        "text": tiny.HYBRIDS["qwen3_5_text"] | {
-            "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
-            "shared_expert_intermediate_size": 32,
-        },
-    },
+    "qwen3_vl": _QWEN | {"text": tiny.DENSE["qwen3"] | _QWEN_TEXT},
+    "qwen3_vl_moe": _QWEN | {"text": tiny.MIXTURES["qwen3_moe"] | _QWEN_TEXT | {"head_dim": 16}},
 }  # fmt: skip
 
 _TEMPLATE = (

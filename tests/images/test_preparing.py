@@ -144,6 +144,7 @@ def test_prompts_name_images_in_any_usual_way_from_their_own_folder(tmp_path):
     (tmp_path / "a b.png").write_bytes(saved(UPRIGHT.rotate(180)).content)
     assert prompts.digest(read(ways[0])) != prompts.digest(found[:1])
     for entry, message in [
+        ({"type": "video", "path": "a.mp4"}, "no package takes video"),
         ({"type": "image"}, "line 1, names no file"),
         ({"type": "image", "path": "gone.png"}, "gone.png cannot be read"),
         ({"type": "image", "url": "https://example.invalid/a.png"}, "nothing is downloaded"),
