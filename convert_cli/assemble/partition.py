@@ -6,11 +6,14 @@ from typing import Any
 from convert_cli.assemble.pooling import BYTES_PER_CACHE
 from convert_cli.assemble.stitch import Lowered, PlannedWeight
 from convert_cli.errors import ConversionError, InputError
+from convert_cli.export import held_caches
 from convert_cli.export.sections import state_name
 
 # Room for a package's manifest and metadata, which is at least the first figure and grows with each compressed weight.
 # The last figure is room for each weight's record in the weight file.
 _PACKAGE_BYTES, _ORIGIN_BYTES, _RECORD_BYTES = 16_000, 400, 256
+# A cache that the caller holds is in the metadata, and is an input and an output of each function.
+_HELD_CACHE_BYTES = 400
 # A name takes at most this much more than its module's path, in which each dot becomes two characters.
 _NAME_BYTES = 32
 
@@ -24,7 +27,9 @@ def partition(
     """
     if most is None:
         return [[range(1, len(function.templates)) for function in functions]]
-    parts = _fill(functions[0], most, size, len(functions), max(_PACKAGE_BYTES, origins * _ORIGIN_BYTES))
+    caches = len(held_caches.find(functions[0].plan.output.graph))
+    reserved = max(_PACKAGE_BYTES, origins * _ORIGIN_BYTES) + caches * _HELD_CACHE_BYTES
+    parts = _fill(functions[0], most, size, len(functions), reserved)
     return [
         list(row) for row in zip(parts, *(_follow(other, functions[0], parts) for other in functions[1:]), strict=True)
     ]
