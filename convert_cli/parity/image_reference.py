@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,16 +30,19 @@ def encoded(model: Any, found: ImageProbes, progress: Progress) -> dict[ImageFil
         progress("Running PyTorch on images", number, len(images))
         given = found.processor.run(found.processor.recipe.marker, [image], return_tensors="pt")
         try:
-            with chunked_attention.Chunking():
-                result = model.model.get_image_features(
-                    **{name: value for name, value in given.items() if name in accepted}, return_dict=True
-                )
+            result = _features(model, {name: value for name, value in given.items() if name in accepted})
         except Error:
             raise
         except Exception as error:
             raise ConversionError(f"transformers cannot run the tower. {type(error).__name__}: {error}") from error
         results[image] = type(result)(**{name: result[name] for name in _PASSED_ON if name in result})
     return results
+
+
+def _features(model: Any, inputs: Mapping[str, Any]) -> Any:
+    with suppress(chunked_attention.CannotChunk), chunked_attention.Chunking():
+        return model.model.get_image_features(**inputs, return_dict=True)
+    return model.model.get_image_features(**inputs, return_dict=True)
 
 
 def sketch(result: Any) -> Tensor:
