@@ -77,9 +77,10 @@ def measure_sample(
     graph: Graph, inputs: Mapping[str, Any], context: int, has_head: bool, known: Measurements, progress: Progress
 ) -> None:
     """Adds one call whose inputs are not plain text, such as an image."""
+    progress(stage := "Measuring ranges")
     one_text = text.PackedCall((0,), (0,))
     sample = _Pass(graph, [one_text], lambda _: inputs, context, known, has_head)
-    sample.run(lambda share: progress("Measuring ranges", share, 1))
+    sample.run(lambda share: progress(stage, share, 1))
 
 
 def _widened(x: Tensor) -> Tensor:
