@@ -46,7 +46,7 @@ class CoreAI(Backend[AIBundle]):
 
     def most_weights(self, settings: Settings) -> int:
         # A larger table is split by rows, so that the gate can hold a part of it in fp32.
-        return 1 << 26
+        return engine.STAGE_WEIGHTS
 
     def lower(self, plans: Mapping[str, "Plan"], settings: Settings, progress: Progress) -> "Built":
         from convert_cli.coreai.lower import function

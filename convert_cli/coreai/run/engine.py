@@ -26,6 +26,7 @@ SAVED, WIDENED = "coreai", "coreai-widened"
 _WATCHED = "watched"
 # Up to these sizes a program is quick enough as it is, and its sums are short enough to be taken in fp16.
 _SMALL_BYTES, _SMALL_CONTEXT = 1_000_000, 128
+STAGE_WEIGHTS = 1 << 26
 _PIECE_ROWS, _DETOUR_TOKENS = 32, 3
 
 
@@ -52,7 +53,8 @@ class CoreAI:
             if program == SAVED:
                 self._process.ask("load_saved", program, self._bundle.asset)
             else:
-                self._process.ask("load_stages", program, self._bundle.file.path, self._watchable, program == WIDENED)
+                file, widens = self._bundle.file.path, program == WIDENED
+                self._process.ask("load_stages", program, file, self._watchable, widens, STAGE_WEIGHTS)
             self._loaded.add(program)
         return _Session(self._process, program, next(self._sessions), self._context)
 
@@ -78,7 +80,8 @@ class CoreAI:
                         for start in range(0, len(call.rows), _PIECE_ROWS):
                             np.save(spool, results["logits"][0, start : start + _PIECE_ROWS])
                         done += call.tokens
-                        advance and advance(done / total)
+                        if advance:
+                            advance(done / total)
             end = spool.tell()
             spool.seek(0)
             while spool.tell() < end:

@@ -11,7 +11,6 @@ from convert_cli.coreai.internals import ir, ops
 from convert_cli.coreai.program import DECODERS, Program, blob_name, producer
 from convert_cli.coreai.values import Op, Value
 
-_MOST_WEIGHTS = 1 << 26
 _READ, _WRITE = "coreai.read_handle", "coreai.write_handle"
 # A weight is still a weight after these.
 LAYOUT_OPS = ("coreai.cast", "coreai.transpose")
@@ -35,12 +34,12 @@ def operands(op: Op) -> Iterable[Value]:
     return (operand for inner in values.walk(op) for operand in inner.operands)
 
 
-def spans(program: Program) -> list[range]:
+def spans(program: Program, most_weights: int) -> list[range]:
     """The positions of each stage's ops."""
     starts, held = [0], set[Value]()
     for at, op in enumerate(program.ops):
         needed = set() if is_fixed(op) else set(filter(None, map(root, operands(op)))) - held
-        if held and needed and sum(math.prod(weight.type.shape) for weight in held | needed) > _MOST_WEIGHTS:
+        if held and needed and sum(math.prod(weight.type.shape) for weight in held | needed) > most_weights:
             starts.append(at)
             held = set()
         held |= needed
@@ -59,7 +58,11 @@ def cut(program: Program, span: range, wanted: Collection[str]) -> None:
     used = {value: None for op in own for value in operands(op)}
     later = {value for op in program.ops[span.stop :] for value in operands(op)}
     # A state that is read only for a later stage is read there.
-    own = [op for op in own if op.name != _READ or op.results[0] in used or not _is_state(program, op.results[0], span.stop)]
+    own = [
+        op
+        for op in own
+        if op.name != _READ or op.results[0] in used or not _is_state(program, op.results[0], span.stop)
+    ]
     made = {value: None for op in own for value in op.results}
     results = {name: value for name, value in program.results.items() if value in made and _is_tensor(value)}
     results |= {names[x]: x for x in made if x in later and _is_tensor(x) and not _is_state(program, x, span.stop)}

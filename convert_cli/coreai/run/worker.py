@@ -39,10 +39,11 @@ class Worker:
     async def load_saved(self, name: str, asset: Path) -> None:
         self._chains[name] = [await self._function(AIModelAsset.load(asset))]
 
-    async def load_stages(self, name: str, program: Path, watched: Collection[str], widens: bool) -> None:
+    async def load_stages(self, name: str, program: Path, watched: Collection[str], widens: bool, most: int) -> None:
+        """A stage holds at `most` so many weights, unless one tensor has more."""
         file, self._chains[name] = Bytecode(program), []
         with Program.open(file) as whole:
-            spans = stages.spans(whole)
+            spans = stages.spans(whole, most)
             weights = [stages.weights_of(whole, span) for span in spans]
             compressed = [[whole.names[x] for x in own if producer(x).name in DECODERS] for own in weights]
         for span, wanted in zip(spans, compressed, strict=True):
