@@ -14,7 +14,7 @@ from convert_cli.textfile import expanded
 if TYPE_CHECKING:
     import numpy as np
 
-    from convert_cli.jobs.embedding import Embedder
+    from convert_cli.jobs.embedder import Embedder
 
 
 def embed(
@@ -45,6 +45,6 @@ def opened(
     if not (path := expanded(package)).exists():
         raise InputError(f"{path} does not exist.", "Give the path of a .mlpackage folder.")
     with noise.libraries(verbose):
-        from convert_cli.jobs.embedding import Embedder
+        from convert_cli.jobs.embedder import Embedder
 
         yield Embedder(path, runtime, trust_remote_code)

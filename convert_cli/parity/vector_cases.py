@@ -9,7 +9,7 @@ from convert_cli.parity.passages import PASSAGES
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.suite import MOST_PROMPT_TOKENS
 from convert_cli.source.model import Source
-from convert_cli.tasks.encoding import Encoded, Encoder, Text, Usage
+from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
 from convert_cli.tasks.vector import Case, VectorTask
 
 # Every text costs a package of one long length as much as a full one, so such a package gets fewer.
@@ -17,12 +17,12 @@ _TEXT_TOKENS, _LEAST_TEXTS = 8192, 8
 _SPREAD = 32
 
 
-def build(source: Source, task: VectorTask, usage: Usage, prompts: Sequence[Prompt]) -> tuple[Case, ...]:
-    encoder = Encoder(source.tokenizer, usage, probe_tokens.vocabulary_size(source))
+def build(source: Source, task: VectorTask, usage: PackageUsage, prompts: Sequence[Prompt]) -> tuple[Case, ...]:
+    encoder = TextEncoder(source.tokenizer, usage, probe_tokens.vocabulary_size(source))
     return *_built_in(source, task, usage, encoder), *_of_prompts(task, encoder, prompts)
 
 
-def _built_in(source: Source, task: VectorTask, usage: Usage, encoder: Encoder) -> Iterator[Case]:
+def _built_in(source: Source, task: VectorTask, usage: PackageUsage, encoder: TextEncoder) -> Iterator[Case]:
     def case(name: str, text: Text, most: int) -> Case:
         larger = f"Give a larger --{task.size_option}."
         encoded = encoder.encode(text, "With its special tokens, a short text", most, cuts=True, if_too_long=larger)
@@ -45,7 +45,7 @@ def _built_in(source: Source, task: VectorTask, usage: Usage, encoder: Encoder) 
     yield Case("vocabulary", encoded, task.length_for(encoded), Text(source.tokenizer.decode(middle)))
 
 
-def _of_prompts(task: VectorTask, encoder: Encoder, prompts: Sequence[Prompt]) -> Iterator[Case]:
+def _of_prompts(task: VectorTask, encoder: TextEncoder, prompts: Sequence[Prompt]) -> Iterator[Case]:
     total = 0
     for prompt in prompts:
         label = f"The prompt on line {prompt.line}"

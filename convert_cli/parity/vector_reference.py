@@ -14,8 +14,8 @@ from convert_cli.parity import chunked_attention, sketches
 from convert_cli.progress import Progress
 from convert_cli.source import deferred
 from convert_cli.source.model import layers
-from convert_cli.tasks.encoding import Encoded, Usage
 from convert_cli.tasks.probes import Probe
+from convert_cli.tasks.text_encoder import Encoded, PackageUsage
 from convert_cli.tasks.vector import Case, VectorTask
 from convert_cli.torch_internals import tree_leaves
 
@@ -25,7 +25,7 @@ _BATCH_TOKENS, _WATCHED = 1024, 8
 @dataclass(frozen=True)
 class Cases:
     cases: tuple[Case, ...]
-    usage: Usage
+    usage: PackageUsage
 
     @property
     def probes(self) -> list[Probe]:

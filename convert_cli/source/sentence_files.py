@@ -73,14 +73,14 @@ class Pooling(BaseModel):
         return stored | {"pooling_mode": [modes] if isinstance(modes, str) else modes}
 
 
-class Normalize(BaseModel):
+class NormalizeSettings(BaseModel):
     """Its fields are also those of the other modules that follow the pooling, all of which take the one vector."""
 
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding", "scores"] | None = None
 
 
-class Dense(Normalize):
+class DenseSettings(NormalizeSettings):
     in_features: int
     out_features: int
     bias: bool = True
@@ -88,7 +88,7 @@ class Dense(Normalize):
     use_residual: bool = False
 
 
-class LayerNorm(Normalize):
+class LayerNormSettings(NormalizeSettings):
     dimension: int
 
 
@@ -102,7 +102,11 @@ class _Entry(BaseModel):
     type: str
 
 
-_AFTER_POOLING: dict[str, type[Normalize]] = {"Dense": Dense, "LayerNorm": LayerNorm, "Normalize": Normalize}
+_AFTER_POOLING: dict[str, type[NormalizeSettings]] = {
+    "Dense": DenseSettings,
+    "LayerNorm": LayerNormSettings,
+    "Normalize": NormalizeSettings,
+}
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ class SentenceFiles:
     pooling: Pooling | None
     logit_score: LogitScore | None
     # What follows the pooling, in order, and where each keeps its weights.
-    layers: tuple[tuple[Normalize, Location], ...]
+    layers: tuple[tuple[NormalizeSettings, Location], ...]
 
     @property
     def auto_class(self) -> str:
@@ -150,7 +154,7 @@ def read(location: Location, progress: Progress) -> SentenceFiles | None:
 
     def settings(kind: type[Stored], place: Location) -> Stored:
         # Normalize may have no folder at all, and the Hub is not asked for it.
-        if kind is not Normalize and not place.find("config.json", progress):
+        if kind is not NormalizeSettings and not place.find("config.json", progress):
             raise InputError(f"{place} has no config.json.", "Download or copy the whole model again.")
         return _parsed(kind, place.folder / "config.json")
 

@@ -15,7 +15,7 @@ NAME = "after_pooling"
 
 
 class Dense(nn.Module):
-    def __init__(self, settings: sentence_files.Dense) -> None:
+    def __init__(self, settings: sentence_files.DenseSettings) -> None:
         super().__init__()
         sizes = settings.in_features, settings.out_features
         self.linear = nn.Linear(*sizes, bias=settings.bias)
@@ -46,7 +46,7 @@ def activation(path: str) -> nn.Module:
 def weights(files: SentenceFiles | None, progress: Progress) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for number, (settings, place) in enumerate(files.layers if files else ()):
-        if type(settings) is not sentence_files.Normalize:
+        if type(settings) is not sentence_files.NormalizeSettings:
             stored = checkpoint.weight_files(place.folder, partial(place.find, progress=progress))
             found |= {f"{NAME}.{number}.{name}": tensor for name, tensor in checkpoint.tensors(stored).items()}
     return found
@@ -68,10 +68,10 @@ def build(files: SentenceFiles, stored: dict[str, Tensor]) -> nn.Module:
     return layers
 
 
-def _layer(settings: sentence_files.Normalize) -> nn.Module:
-    if isinstance(settings, sentence_files.Dense):
+def _layer(settings: sentence_files.NormalizeSettings) -> nn.Module:
+    if isinstance(settings, sentence_files.DenseSettings):
         return Dense(settings)
-    if isinstance(settings, sentence_files.LayerNorm):
+    if isinstance(settings, sentence_files.LayerNormSettings):
         layer = nn.Sequential()
         layer.add_module("norm", nn.LayerNorm(settings.dimension))
         return layer

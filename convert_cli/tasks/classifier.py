@@ -9,8 +9,8 @@ from torch import Tensor
 from convert_cli.measures import Measure
 from convert_cli.tasks import sample_texts
 from convert_cli.tasks.embedding import pool, pooled
-from convert_cli.tasks.encoding import Text, Usage
 from convert_cli.tasks.text import LOGITS
+from convert_cli.tasks.text_encoder import PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared, VectorTask
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Classifier(VectorTask):
         mask = masks[0] if pad is None else masks[0] * (inputs["input_ids"] != pad)
         return model.score(pool("lasttoken", model.base_model(**inputs).last_hidden_state, mask))
 
-    def usage_of(self, source: "Source") -> Usage:
+    def usage_of(self, source: "Source") -> PackageUsage:
         config, count = source.config, logit_count(source)
         labels = tuple(str(config.id2label.get(at, f"LABEL_{at}")) for at in range(count))
         # Where the files name no activation, transformers' pipeline chooses it so.
@@ -49,7 +49,7 @@ class Classifier(VectorTask):
             super().usage_of(source), labels=labels, activation=named_activation(source) or usual
         )
 
-    def texts(self, usage: Usage) -> Iterator[Text]:
+    def texts(self, usage: PackageUsage) -> Iterator[Text]:
         yield from super().texts(usage)
         yield from (Text(answers[0], query) for query, answers in sample_texts.ANSWERS.items())
 
@@ -69,11 +69,11 @@ class Classifier(VectorTask):
             holds = expected.gather(1, actual.argmax(1, keepdim=True))[:, 0] >= expected.amax(1) - tie
         return differences(compared) | {"labels": holds.double()}
 
-    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: Usage) -> list[str]:
+    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: PackageUsage) -> list[str]:
         best, places = scores(vectors, usage).max(1)
         return [f"{usage.labels[at]} {score:.3f}" for at, score in zip(places.tolist(), best.tolist(), strict=True)]
 
-    def results(self, vectors: Tensor, usage: Usage) -> Tensor:
+    def results(self, vectors: Tensor, usage: PackageUsage) -> Tensor:
         return scores(vectors, usage)
 
 
@@ -97,7 +97,7 @@ def named_activation(source: "Source") -> str | None:
     return type(sentence_layers.activation(str(path))).__name__ if path else None
 
 
-def scores(logits: Tensor, usage: Usage) -> Tensor:
+def scores(logits: Tensor, usage: PackageUsage) -> Tensor:
     from convert_cli.source import sentence_layers
 
     if usage.activation == "Softmax":

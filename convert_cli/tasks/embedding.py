@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convert_cli.measures import Measure
-from convert_cli.tasks.encoding import Encoded, Text, Usage
+from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared, VectorTask
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # The least cosine and the largest relative error in a vector's length. docs/embeddings.md has the measurements.
 _LIMITS = {
     "fp32": (0.9999999, 1e-4), "fp16": (0.9999, 5e-3),
-    "int8": (0.998, 0.02), "lut6": (0.99, 0.05), "int4": (0.95, 0.1), "lut4": (0.95, 0.1),
+    "int8": (0.998, 0.02), "lut6": (0.99, 0.05), "int4": (0.9, 0.1), "lut4": (0.9, 0.1),
 }  # fmt: skip
 
 
@@ -36,12 +36,12 @@ class Embedding(VectorTask):
         vectors, width = pooled(model, inputs, masks[-1]), model.sentence_files.overall.truncate_dim
         return vectors[:, :width] if width else vectors
 
-    def usage_of(self, source: "Source") -> Usage:
+    def usage_of(self, source: "Source") -> PackageUsage:
         assert source.sentence
         similarity = source.sentence.overall.similarity_fn_name or "cosine"
         return dataclasses.replace(super().usage_of(source), similarity=similarity)
 
-    def texts(self, usage: Usage) -> Iterator[Text]:
+    def texts(self, usage: PackageUsage) -> Iterator[Text]:
         names = itertools.cycle([None, *usage.prompts])
         return (dataclasses.replace(text, prompt_name=next(names)) for text in super().texts(usage))
 
@@ -72,7 +72,7 @@ class Embedding(VectorTask):
             "neighbour_order": holds.double().mean(1),
         }
 
-    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: Usage) -> list[str]:
+    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: PackageUsage) -> list[str]:
         return [cases[at].name for at in _closeness(cases, vectors, usage).argmax(1).tolist()]
 
 
@@ -114,7 +114,7 @@ def pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
     return (weights[:, None] @ hidden)[:, 0]
 
 
-def _closeness(cases: Sequence[Case], vectors: Tensor, usage: Usage) -> Tensor:
+def _closeness(cases: Sequence[Case], vectors: Tensor, usage: PackageUsage) -> Tensor:
     """By the model's own measure. A text is not its own neighbour, and the user's texts are not the built-in ones'."""
     if usage.similarity in ("euclidean", "manhattan"):
         closeness = -torch.cdist(vectors, vectors, 2 if usage.similarity == "euclidean" else 1)

@@ -12,7 +12,7 @@ from convert_cli.measures import Measure
 from convert_cli.tasks import classifier, sample_texts
 from convert_cli.tasks.classifier import Classifier
 from convert_cli.tasks.embedding import pool
-from convert_cli.tasks.encoding import Text, Usage
+from convert_cli.tasks.text_encoder import PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared
 
 if TYPE_CHECKING:
@@ -40,11 +40,11 @@ class Reranker(Classifier):
         yes = logits[:, answers.true_token_id, None]
         return yes if answers.false_token_id is None else yes - logits[:, answers.false_token_id, None]
 
-    def usage_of(self, source: "Source") -> Usage:
+    def usage_of(self, source: "Source") -> PackageUsage:
         activation = classifier.named_activation(source) or "Sigmoid"
         return dataclasses.replace(super().usage_of(source), labels=(), activation=activation)
 
-    def texts(self, usage: Usage) -> Iterator[Text]:
+    def texts(self, usage: PackageUsage) -> Iterator[Text]:
         """Each query with its own answers, and with the best answer to the query before it."""
         groups = list(sample_texts.ANSWERS.items())
         for at, (query, answers) in enumerate(groups):
@@ -76,5 +76,5 @@ class Reranker(Classifier):
         broken = (rivals & ~holds).sum(1).double() / rivals.sum(1).clamp(min=1)
         return classifier.differences(compared) | {"order": 1 - broken}
 
-    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: Usage) -> list[str]:
+    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: PackageUsage) -> list[str]:
         return [f"{score:.4g}" for (score,) in classifier.scores(vectors, usage).tolist()]

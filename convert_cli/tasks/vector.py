@@ -17,11 +17,11 @@ from convert_cli.interface import Input, Interface
 from convert_cli.measures import Measure
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
-from convert_cli.tasks import calibration_text, encoding, sample_texts
-from convert_cli.tasks.encoding import Encoded, Encoder, Text, Usage
+from convert_cli.tasks import calibration_text, sample_texts, text_encoder
 from convert_cli.tasks.fixed import MASK
 from convert_cli.tasks.static import Static
 from convert_cli.tasks.task import TOKENS, Calibration, Task, integers
+from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
@@ -51,7 +51,7 @@ class Compared:
     cases: Sequence[Case]
     expected: Tensor
     actual: Tensor
-    usage: Usage
+    usage: PackageUsage
     top_k: int
     # Two of the reference's values are a tie if they differ by at most this fraction of the spread of such values.
     tie_margin: float
@@ -86,10 +86,10 @@ class VectorTask(Task):
         """For each measure's name, its value in each case."""
 
     @abstractmethod
-    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: Usage) -> list[str]:
+    def answers(self, cases: Sequence[Case], vectors: Tensor, usage: PackageUsage) -> list[str]:
         """What each vector means, in a few words."""
 
-    def texts(self, usage: Usage) -> Iterator[Text]:
+    def texts(self, usage: PackageUsage) -> Iterator[Text]:
         """The built-in cases. The gate adds those that fill and pad each length."""
         for query, answers in sample_texts.ANSWERS.items():
             yield from map(Text, (query, *answers))
@@ -103,7 +103,7 @@ class VectorTask(Task):
             )
         return given
 
-    def results(self, vectors: Tensor, usage: Usage) -> Tensor:
+    def results(self, vectors: Tensor, usage: PackageUsage) -> Tensor:
         """What `convert embed` gives for the package's outputs."""
         return vectors
 
@@ -115,9 +115,9 @@ class VectorTask(Task):
         """The values of each of `masks`, before padding."""
         return [[1] * len(encoded.ids)]
 
-    def usage_of(self, source: "Source") -> Usage:
+    def usage_of(self, source: "Source") -> PackageUsage:
         tokenizer, files, pad = source.tokenizer, source.sentence, source.tokenizer.pad_token_id or 0
-        usage = Usage(self.lengths, pad if pad < source.config.get_text_config().vocab_size else 0)
+        usage = PackageUsage(self.lengths, pad if pad < source.config.get_text_config().vocab_size else 0)
         if files:
             usage = dataclasses.replace(
                 usage,
@@ -227,7 +227,7 @@ class VectorTask(Task):
 
     def calibration(self, source: "Source", text: str | None) -> Calibration:
         usage, length = self.usage_of(source), min(_CALIBRATION_TOKENS, source.position_limit or _CALIBRATION_TOKENS)
-        encoder = Encoder(source.tokenizer, dataclasses.replace(usage, separator_id=None), None)
+        encoder = TextEncoder(source.tokenizer, dataclasses.replace(usage, separator_id=None), None)
         excerpts = calibration_text.excerpts(source.tokenizer, text, _CALIBRATION_TEXTS, 16 * length)
         rows: list[list[int]] = []
         # Each takes the prompt of a built-in case, and is a pair if that is one.
@@ -251,7 +251,7 @@ def _separator(source: "Source") -> int | None:
     if not is_given or not any(types) or getattr(source.config, "type_vocab_size", 2) < 2:
         return None
     separator = ids[types.index(1) - 1] if 1 in types else -1
-    if types != encoding.types(ids, separator):
+    if types != text_encoder.types(ids, separator):
         raise InputError(f"The tokenizer of {source.location} gives a pair the token types {types}, unlike BERT's.")
     return separator
 

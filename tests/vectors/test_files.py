@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from convert_cli import InputError, tasks
 from convert_cli.settings import Settings
 from convert_cli.source.model import Source
-from convert_cli.tasks.encoding import Encoder, Text
+from convert_cli.tasks.text_encoder import Text, TextEncoder
 from tests.vectors import models
 from tests.vectors.models import modules
 
@@ -29,7 +29,7 @@ def ours(folder, texts=TEXTS, query=None, prompt_name=None):
     """Padded with a token that means something, and cut as the library cuts."""
     source, task = opened(folder)
     usage, model = task.usage_of(source), task.load(source)
-    encoder = Encoder(source.tokenizer, usage, None)
+    encoder = TextEncoder(source.tokenizer, usage, None)
     encoded = [encoder.encode(Text(text, query, prompt_name), "", task.size, cuts=True) for text in texts]
     rows = [task.compute(model, *map(torch.from_numpy, task.feed(one, task.size, 77).values())) for one in encoded]
     return task.results(torch.cat(rows), usage).numpy()

@@ -14,7 +14,7 @@ from convert_cli.package import filenames
 from convert_cli.parity import tokenizer_check
 from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
-from convert_cli.tasks.encoding import Encoded, Encoder, Text, Usage
+from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
 from convert_cli.tasks.vector import VectorTask
 
 
@@ -25,7 +25,7 @@ class Embedder:
         if not isinstance(task := tasks.of(metadata.settings), VectorTask):
             raise InputError(f"{path} is a language model, and gives no vector for a text.", "Try `convert generate`.")
         try:
-            self.task, self.usage = task, TypeAdapter(Usage).validate_python(metadata.usage)
+            self.task, self.usage = task, TypeAdapter(PackageUsage).validate_python(metadata.usage)
         except ValidationError as error:
             raise InputError(f"The metadata of {path} is damaged (usage).", "Convert it again.") from error
         tokenizer, faults = tokenizer_check.check(folder, [metadata.tokenizer], trust_remote_code)
@@ -33,7 +33,7 @@ class Embedder:
             raise InputError(
                 f"{faults[0].rstrip('.')}.", "Keep the tokenizer that was written with the package beside it."
             )
-        self._encoder = Encoder(tokenizer, self.usage, tokenizers.embedding_rows(folder))
+        self._encoder = TextEncoder(tokenizer, self.usage, tokenizers.embedding_rows(folder))
 
     def encode(self, texts: Iterable[str], query: str | None, prompt_name: str | None, truncate: bool) -> list[Encoded]:
         """All are encoded before any is run, so that a bad one is refused at once."""

@@ -10,7 +10,7 @@ from convert_cli.validation import suggestion
 
 
 @dataclass(frozen=True)
-class Usage:
+class PackageUsage:
     """What an app must know of such a package. It is stored in the metadata, so a field that is added has a default."""
 
     lengths: tuple[int, ...]
@@ -50,8 +50,8 @@ class Encoded:
     was_cut: bool = False
 
 
-class Encoder:
-    def __init__(self, tokenizer: Any, usage: Usage, embedding_rows: int | None) -> None:
+class TextEncoder:
+    def __init__(self, tokenizer: Any, usage: PackageUsage, embedding_rows: int | None) -> None:
         self._tokenizer = _lowercasing(tokenizer) if usage.lowercase else tokenizer
         self._usage, self._rows = usage, embedding_rows
 
