@@ -36,3 +36,4 @@ real: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.embedding
