@@ -1,3 +1,4 @@
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from convert_cli.errors import ConversionError
 from convert_cli.jobs import noise
 from convert_cli.package import filenames
 from convert_cli.report import numbers
+from convert_cli.report.text import clipped
 
 if TYPE_CHECKING:
     from convert_cli.jobs.inspect import BundleInspection, Inspection
@@ -80,6 +82,11 @@ def _conversion(metadata: "Metadata") -> Rows:
     yield "Model", [metadata.model, *([f"revision {metadata.revision}"] if metadata.revision else [])]
     yield "Settings", [str(tasks.of(metadata.settings)), f"by coreml-convert {metadata.version}"]
     yield "Stop ids", [", ".join(map(str, metadata.stop_ids)) or "none"]
+    if given := {name: value for name, value in metadata.usage.items() if value not in (None, [], {})}:
+        yield (
+            "Usage",
+            [f"{name}: {clipped(json.dumps(value, ensure_ascii=False), 400)}" for name, value in given.items()],
+        )
     if metadata.repairs:
         yield "Precision plan", [f"{repair.module or 'the model'}: {repair.detail}" for repair in metadata.repairs]
 
