@@ -41,11 +41,17 @@ def command(package: str, compute_units: str | None, verbose: bool) -> int:
         if filenames.is_core_ai(Path(package)):
             return _show_bundle(inspect_bundle(Path(package), compute_units))
         found = inspect(Path(package), compute_units)
-    console.facts([*_contents(found), *_interface(found), *_memory(found), *_computation(found)])
-    if errors := sum(finding.severity == "error" for finding in found.findings):
+        companions = [inspect(other.path, compute_units) for other in found.bundle.companions.values()]
+    rows = [*_contents(found), *_interface(found), *_memory(found), *_computation(found)]
+    for other in companions:
+        rows.append(("Also in the folder", [f"{other.bundle.path.name}, which the size and memory above include"]))
+        rows += (row for row in _contents(other) if row[0] not in ("Model", "Stop ids"))
+        rows += [*_interface(other), *_computation(other)]
+    console.facts(rows)
+    if errors := sum(finding.severity == "error" for one in (found, *companions) for finding in one.findings):
         raise ConversionError(f"The lint found {numbers.counted(errors, 'error')} in {package}.")
-    if found.plan and found.plan.failure:
-        raise ConversionError(found.plan.failure)
+    for failure in (one.plan.failure for one in (found, *companions) if one.plan and one.plan.failure):
+        raise ConversionError(failure)
     return 0
 
 
@@ -95,7 +101,7 @@ def _contents(found: "Inspection") -> Rows:
     bundle = found.bundle
     if found.metadata:
         yield from _conversion(found.metadata)
-    size, sizes = numbers.size(bundle.bytes), [package.bytes for package in bundle.packages]
+    size, sizes = numbers.size(bundle.bytes), [package.bytes for package in bundle.all_packages]
     parts = f" in {len(sizes)} packages, the largest {numbers.size(max(sizes))}" if len(sizes) > 1 else ""
     yield "Size", [size + parts]
     if any(units := bundle.compute_units.values()):

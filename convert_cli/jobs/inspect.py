@@ -78,7 +78,7 @@ def inspect(path: Path, compute_units: str | None = None) -> Inspection:
             "--compute-units asks Core ML for its plan, which needs a Mac that can run this package.", "Leave it out."
         )
     metadata = Metadata.of(whole) if FORMAT_KEY in whole.metadata else None
-    estimate, largest = memory.estimate(bundle), max(package.bytes for package in bundle.packages)
+    estimate, largest = memory.estimate(bundle), max(package.bytes for package in bundle.all_packages)
     usual = tasks.of(metadata.settings).compute_units if metadata else GateOptions().compute_units
     return Inspection(
         bundle,
