@@ -76,11 +76,10 @@ class _Builder:
 
     def add(self, section: Section) -> None:
         pools = sorted({states.pool_of(handle) for handle in section.states})
-        chosen = [
-            node
-            for node in section.nodes
-            if len(node.args) == 2 and node.args[1] == 1 and getattr(node.args[0], "target", None) is _TOPK
-        ]
+        rankings = [node for node in section.nodes if node.target is _TOPK]
+        # The result of a `topk` that holds its indices, if they are used.
+        indices = {node: user for node in rankings for user in node.users if user.args[1] == 1}
+        chosen = [node for node in indices.values() if node in section.nodes]
         with self._function.block:
             given = [self._known[node] for node in (*section.inputs, *section.weights)]
             given += [ops.constant([self._layout.first_rows[handle]]) for handle in section.states]
@@ -100,9 +99,10 @@ class _Builder:
         self._pools |= {name: next(results) for name in pools}
         if section.layer and section.hidden:
             self.layers[model_path(section.layer)] = self._known[section.hidden]
-        for node in chosen:
-            router = model_path(node.all_input_nodes[0].meta["module"])
-            self.choices[router, self._routers[router]] = self._known[node]
+        for node in rankings:
+            router = model_path(node.meta["module"])
+            if indices.get(node) in chosen:
+                self.choices[router, self._routers[router]] = self._known[indices[node]]
             self._routers[router] += 1
 
     def _matches(self, section: Section) -> dict[Node, patterns.Match | None]:
