@@ -5,7 +5,7 @@ It is the gate of text with further probes, and with two checks that place a fau
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +42,8 @@ _ADVICE = {
     "convert again.",
     _ENCODER: "The fault is before the decoder: in the image encoder, or in the tiles that it is given.",
 }
+# These fields of a recipe describe the packages themselves, and preparing an image does not read them.
+_BUILT_IN = ("mean", "std", "marker", "placeholder_id", "feature_width", "bidirectional", "grid_positions")
 
 Probes = tuple[tuple[Probe, ...], ImageProbes]
 
@@ -100,39 +102,29 @@ class ImageGate(Gate[Probes, Results]):
 
     def check(self, bundle: Saved, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
         encoder, images, logits = Encoder(bundle.path, self.options, self.progress), results.images, results.logits
-        errors = {
-            image: _error(encoder.encoded(image).features, expected)
-            for image, expected in (images.quantised or images.sketches).items()
-            if encoder.encoded(image).count == len(expected)
-        }
+        errors = _errors(encoder, images.quantised or images.sketches)
         most = max(limits.of_rounding(self.task.settings).max_drift or 0, self.options.max_drift or 0)
-        failures = [
-            Failure(_PREPARATION, f"for {image.label}, {reason}")
-            for image, reason in misprepared(encoder.recipe, images)
-        ]
+        failures = [Failure(_PREPARATION, reason) for reason in misprepared(encoder.recipe, self.task.recipe, images)]
         failures += [
             Failure(_ENCODER, f"the features of {image.label} differ by {error:.2%}, over the limit of {most:.2%}")
             for image, error in errors.items()
             if not error <= most
         ]
+        worst = max(_errors(encoder, images.sketches).values(), default=np.nan)
+        note = f"{self.task.settings.variant}: an image's features differ from PyTorch's by up to {worst:.2%}"
+        if images.quantised:
+            note += f", and by {max(errors.values(), default=np.nan):.2%} with the same compressed weights"
 
         probes = tuple(self._with_features(probe, encoder, images, errors) for probe in logits.probes)
         # The encoder's weights make room for the decoder's.
-        del encoder
+        encoder.unload()
         report = self._text.check(bundle, dataclasses.replace(logits, probes=probes), history, budget_for)
         (variant,) = report.variants
         if failures:
             advice = tuple(dict.fromkeys(_ADVICE[failure.probe] for failure in failures))
-            variant = dataclasses.replace(
-                variant, verdict="fail", failures=(*failures, *variant.failures), advice=advice
-            )
-        worst = max(errors.values(), default=np.nan)
-        note = f"{variant.name}: the image encoder's features are within {worst:.2%} of PyTorch's"
-        notes = (
-            *report.notes,
-            note + " with the same compressed weights" * bool(images.quantised) + ".",
-            *images.notes,
-        )
+            all_failures = (*failures, *variant.failures)
+            variant = dataclasses.replace(variant, verdict="fail", failures=all_failures, advice=advice)
+        notes = (*report.notes, f"{note}.", *images.notes)
         return dataclasses.replace(report, verdict=variant.verdict, variants=(variant,), notes=notes)
 
     def _with_features(
@@ -148,7 +140,7 @@ class ImageGate(Gate[Probes, Results]):
             return tokens.Encoded(count, own.grid, lambda: rows)
 
         shown = list(map(fitted, images.shown[probe.name]))
-        ids = tokens.with_images(probe.ids, encoder.recipe.placeholder_id, shown, f"The probe '{probe.name}'")
+        ids = tokens.with_images(probe.ids, self.task.recipe.placeholder_id, shown, f"The probe '{probe.name}'")
         error = max(errors.get(image, 0.0) for image in images.shown[probe.name])
         return dataclasses.replace(probe, ids=tuple(ids), input_error=error)
 
@@ -167,17 +159,25 @@ class ImageGate(Gate[Probes, Results]):
         return Results(logits, images) if logits else None
 
 
-def misprepared(recipe: Recipe, images: ImageResults) -> Iterator[tuple[ImageFile, str]]:
-    """Each image that the recipe prepares otherwise than the processor did, and how."""
+def misprepared(recipe: Recipe, built_for: Recipe, images: ImageResults) -> Iterator[str]:
+    """How a manifest's recipe departs from the one that its packages were built for, and from the processor."""
+    for name in _BUILT_IN:
+        if (given := getattr(recipe, name)) != (own := getattr(built_for, name)):
+            yield f"the manifest gives {name} as {given}, and the packages were built for {own}"
     for image, expected in images.prepared.items():
-        tiling = Tiling(image, recipe)
+        tiling, lead_in = Tiling(image, recipe), f"for {image.label}, the manifest gives"
         if tiling.tokens != expected.tokens:
-            yield image, f"the manifest gives {tiling.tokens} tokens and the processor {expected.tokens}"
+            yield f"{lead_in} {tiling.tokens} tokens and the processor {expected.tokens}"
         elif tiling.text != expected.text:
-            yield image, "the manifest gives another text around its tokens than the processor"
+            yield f"{lead_in} another text around its tokens than the processor"
         elif expected.tiles and image_probes.digest(tiling.tiles()) != expected.tiles:
-            yield image, "the manifest gives other tiles than the processor, or in another order"
+            yield f"{lead_in} other tiles than the processor, or in another order"
 
 
-def _error(features: np.ndarray, expected: torch.Tensor) -> float:
-    return float((image_reference.of_rows(torch.from_numpy(features)) - expected).norm() / expected.norm())
+def _errors(encoder: Encoder, sketches: Mapping[ImageFile, torch.Tensor]) -> dict[ImageFile, float]:
+    """The relative error of each image's features, if they have the right number of rows."""
+    errors = {}
+    for image, expected in sketches.items():
+        if len(features := torch.from_numpy(encoder.encoded(image).features)) == len(expected):
+            errors[image] = float((image_reference.of_rows(features) - expected).norm() / expected.norm())
+    return errors

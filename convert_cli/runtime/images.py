@@ -42,6 +42,10 @@ class Encoder:
     def keep_only(self, images: list[ImageFile]) -> None:
         self._known = {image: encoded for image, encoded in self._known.items() if image in images}
 
+    def unload(self) -> None:
+        """Frees the weights. The features that were computed stay."""
+        vars(self).pop("_session", None)
+
     @cached_property
     def _session(self) -> Session:
         return open_bundle(self.bundle, self._options).start()

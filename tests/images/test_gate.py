@@ -66,6 +66,7 @@ def test_swapped_channels_and_a_wrong_normalisation_fail(checked, reference, mon
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
+        ({"std": [127.5] * 3}, "gives std as"),
         ({"resample": "bicubic"}, "other tiles"),
         ({"tile_text": "<fake_token_around_image><row_{column}_col_{row}>{tokens}"}, "another text"),
         ({"longest_edge": 32}, "gives 12 tokens and the processor 16"),
@@ -76,8 +77,8 @@ def test_the_manifest_is_held_against_the_processor(checked, reference, tmp_path
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["usage"]["images"] |= change
     (copy / "manifest.json").write_text(json.dumps(manifest))
-    (_, first), *_ = image_gate.misprepared(Encoder(copy, GateOptions()).recipe, image_saved.load(reference))
-    assert reason in first
+    recipes = Encoder(copy, GateOptions()).recipe, Bundle.open(copy).metadata.settings.image_recipe
+    assert reason in next(image_gate.misprepared(*recipes, image_saved.load(reference)))
 
 
 def _failed_with(checked, kind, monkeypatch, owner, name, replacement):
