@@ -19,6 +19,7 @@ TOKENS, POSITIONS = "input_ids", "position_ids"
 
 class Engine(CachedTask):
     name = "Core AI"
+    has_fp16_output = True
     callers: Sequence[Caller] = ("apple",)
 
     @staticmethod

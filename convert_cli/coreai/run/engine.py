@@ -129,7 +129,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=os.environ | {"TMPDIR": scratch.name},
+                env=os.environ | {"TMPDIR": scratch.name, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
         weakref.finalize(self, _end, self._child, scratch)
