@@ -73,8 +73,9 @@ class Planner:
 
     def _repaired(self, graph: Graph, settings: Settings) -> Repaired:
         # States are fp16 in any package.
-        has_fp16 = settings.precision == "fp16" or tasks.of(self._settings).has_states
-        return repair(graph, self._measurements if has_fp16 else measuring.Measurements(), settings.precision)
+        task = tasks.of(self._settings)
+        measured = self._measurements if settings.precision == "fp16" or task.has_states else measuring.Measurements()
+        return repair(graph, measured, settings.precision, task.has_fp16_output)
 
     @cached_property
     def _measurements(self) -> measuring.Measurements:

@@ -33,8 +33,8 @@ class Repaired:
 
 
 @torch.no_grad()
-def repair(original: Graph, measured: Measurements, precision: str) -> Repaired:
-    """Works on a copy. In an fp32 package only the states, which are always fp16, need repairs."""
+def repair(original: Graph, measured: Measurements, precision: str, has_fp16_output: bool = False) -> Repaired:
+    """Works on a copy. An fp32 package needs repairs only for its states, and for an output that is fp16."""
     graph, is_fp16 = Graph(), precision == "fp16"
     graph.output(graph.graph_copy(original, {}))
     keys, spans = ranges.keys(graph), ranges.by_node(graph, measured.ranges)
@@ -45,7 +45,7 @@ def repair(original: Graph, measured: Measurements, precision: str) -> Repaired:
     for found in attentions:
         if errors := measured.attention.get(keys[found.softmax]):
             repairs += attention_repairs.repair(found, errors, precision, spans)
-    if is_fp16 and measured.offset and (head := logits.OutputHead.find(graph)):
+    if (is_fp16 or has_fp16_output) and measured.offset and (head := logits.OutputHead.find(graph)):
         repairs += logits.centre(head, measured.offset, spans)
 
     scores = {node for found in attentions if not found.is_fused for node in found.scoring}

@@ -41,6 +41,8 @@ class Task(ABC):
     default_size: ClassVar[int]
     # What the Hub files such a model under.
     pipeline_tag: ClassVar[str] = "text-generation"
+    # Whether its output is fp16 even in an fp32 package.
+    has_fp16_output: ClassVar[bool] = False
     # What suits the processor that it is meant for.
     compute_units: ClassVar[str] = "cpu-and-gpu"
     precisions: ClassVar[Sequence[str]] = PRECISIONS
