@@ -16,6 +16,7 @@ Other commands, each with its own --help:
   verify PACKAGE           Check a package against PyTorch.
   compare MODEL            Build several variants, and compare them.
   generate PACKAGE         Stream text from a package, or chat with it.
+  embed PACKAGE TEXT...    Print embeddings, scores or labels.
   inspect PACKAGE          Show what a package holds, and lint it.
   bench PACKAGE            On a Mac, check and time a package on Core ML.
   presets                  List the presets.
@@ -37,7 +38,7 @@ Exit status: 0 passed, 1 the gate failed, 2 bad usage or input, 3 could not conv
 @options.verbose
 @click.version_option(__version__, prog_name="coreml-convert", message="%(prog)s %(version)s")
 def command(model: str, no_verify: bool, **given: Any) -> int:
-    """Convert a Hugging Face decoder to Core ML or Core AI, and check it against PyTorch.
+    """Convert a Hugging Face model to Core ML or Core AI, and check it against PyTorch.
 
     MODEL is a preset, a Hub id, a folder, or a preset file of your own.
     """

@@ -53,14 +53,17 @@ form = _all(
         "For Core AI: ios27 or macos27.",
     ),
     click.option(
-        "--context", type=int, metavar="N", help="Tokens that the stateful package holds. The default is 2048."
+        "--context",
+        type=int,
+        metavar="N",
+        help="Tokens that the stateful package holds (2048), or an embedding model's or classifier's longest length.",
     ),
     click.option("--length", type=int, metavar="N", help="Make a fixed-length package of N tokens, with no state."),
     click.option("--last-logits", is_flag=True, default=None, help="Return only the last position's logits."),
     click.option(
         "--static/--no-static",
         default=None,
-        help="Make prefill and decode functions with no flexible shape, for the Neural Engine.",
+        help="Make the form for the Neural Engine, with no flexible shape.",
     ),
     click.option("--max-size", metavar="SIZE", help="Write a folder of packages no larger than this, such as 1GB."),
     click.option("--images", is_flag=True, default=None, help="Convert the vision tower too. Writes a folder."),
