@@ -16,6 +16,10 @@ UNCOMPRESSED = "fp16"
 NO_CALIBRATION = "none"
 
 CODE_BITS = {"int8": 8, "int4": 4, "lut6": 6, "lut4": 4}
+# The mean KL that the gate lets compression to each format cost.
+MOST_LOSS = {"int8": 0.02, "lut6": 0.05, "int4": 0.25, "lut4": 0.25}
+# For these formats the graph is rewritten first. int8 loses too little to need that.
+ROTATED_FORMATS = ("int4", "lut6", "lut4")
 _FIRST_IOS = {"int4": 18}
 
 MOST_CALIBRATION_BYTES = 16 << 20

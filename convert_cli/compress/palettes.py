@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convert_cli.compress.gptq import Block, Rounder
+
 _BINS = 1024
 _ROUNDS, _MOVES = 24, 16
 # Work of several passes is quickest on parts that stay in the processor's cache.
@@ -28,9 +30,23 @@ class Palettes:
             codes[groups], values[groups] = found, self.entries[groups].gather(1, found)
         return codes.view(rows.shape), values.view(rows.shape)
 
-    def column_rounder(self, width: int) -> Callable[[int, Tensor], Tensor]:
-        entries, borders = self.entries, _borders(self.entries)
-        return lambda _, values: entries.gather(1, torch.searchsorted(borders, values.view(len(entries), -1))).view(-1)
+    def rounder(self, count: int) -> Rounder:
+        """For the `count` rows that these palettes belong to."""
+
+        def for_rows(rows: Tensor) -> Callable[[Block], Tensor]:
+            entries = self.entries if len(rows) == count else self.entries[rows * len(self.entries) // count]
+            borders = _borders(entries)
+
+            def rounded(values: Tensor) -> Tensor:
+                return entries.gather(1, torch.searchsorted(borders, values.view(len(entries), -1))).view(-1)
+
+            return lambda block: block.sweep(block.aims, rounded)
+
+        return for_rows
+
+    def for_rows(self, first: int, count: int, height: int) -> "Palettes":
+        """Before iOS 18 all rows share one palette."""
+        return self
 
     @property
     def operands(self) -> dict[str, Tensor]:
@@ -40,7 +56,7 @@ class Palettes:
 def fit(rows: Tensor, group: int, bits: int, importance: Tensor, dtype: torch.dtype) -> Palettes:
     """`importance` weights each element's squared error, and broadcasts to `rows`."""
     values, size = rows.reshape(len(rows) // group, -1), 1 << bits
-    if (found := _recover(values, size)) is not None:
+    if (found := recovered(values, size)) is not None:
         return Palettes(found.to(dtype).float(), is_exact=True)
     weights = importance.expand_as(rows).unflatten(0, (-1, group))
     parts = (_histogram(values[groups], weights[groups].flatten(1)) for groups in _in_parts(values))
@@ -135,7 +151,7 @@ def _histogram(values: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tens
     return mass.double(), moment.double(), peaks
 
 
-def _recover(values: Tensor, size: int) -> Tensor | None:
+def recovered(values: Tensor, size: int) -> Tensor | None:
     """The groups' own values, if none has more than a palette holds."""
     if len(values[0, : 64 * size].unique()) > size:
         return None

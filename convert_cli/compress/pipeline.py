@@ -1,39 +1,44 @@
-"""Compresses a model's weights: calibrates, tries each tensor's formats, and chooses among them within the budget."""
+"""Compresses a model's weights: estimates what each would lose, chooses layouts within the budget, and encodes."""
 
+import hashlib
 import math
 import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from convert_cli import disk, tasks
-from convert_cli.compress import budget, grids, inventory, replay, sensitivity, text
+from convert_cli import disk
+from convert_cli.compress import budget, cache, inventory, text, usage
+from convert_cli.compress.calibration import Calibrated
 from convert_cli.compress.compressed_tensor import CompressedTensor
-from convert_cli.compress.encoding import Encoder, Trial
+from convert_cli.compress.derivation import derivation
+from convert_cli.compress.encoding import Encoder
 from convert_cli.compress.inventory import Entry
-from convert_cli.compress.options import UNCOMPRESSED, Compression, calibration_text, check_target
-from convert_cli.compress.storage import Layout
-from convert_cli.compress.usage import Usage
-from convert_cli.errors import ConversionError, Error, InputError
-from convert_cli.export.interpreter import matrix_of
+from convert_cli.compress.options import MOST_LOSS, UNCOMPRESSED, Compression, check_target
+from convert_cli.compress.storage import BLOCKS, Layout
+from convert_cli.errors import InputError
 from convert_cli.export.pipeline import Plan
 from convert_cli.export.sections import model_path
+from convert_cli.export.tables import unsplit
 from convert_cli.progress import Progress
 from convert_cli.settings import GENERATION, Settings
-from convert_cli.source import deferred
 from convert_cli.source.model import Source
+
+# A default budget is raised until the estimated loss is at most this share of the gate's limit.
+_SHARE_OF_LIMIT = 0.6
 
 
 @dataclass(frozen=True)
 class Compressed:
     # The tensors, by path. Their data lies in the scratch folder, which must outlive them.
     tensors: Mapping[str, CompressedTensor]
-    # The average over all the model's weights, counting scales, palettes and the uncompressed tensors.
+    # The bits of all that is stored, with scales, palettes and uncompressed tensors, for each weight of the model.
     bits_per_weight: float
     notes: tuple[str, ...]
     _menu: budget.Menu
@@ -55,72 +60,67 @@ def compress(
     scratch: Path,
     progress: Progress,
 ) -> Compressed:
-    """Compresses the weights of `plan_for(settings)`. Calibration asks for a fixed-length plan as well."""
+    """Compresses the weights of `plan_for(settings)`."""
     check_target(compression, settings.ios)
     scratch.mkdir(parents=True, exist_ok=True)
-    job = _Job(plan_for(settings), compression, settings, Path(tempfile.mkdtemp(dir=scratch)), progress)
-    if compression.is_calibrated:
-        with _explained():
-            own = tasks.of(settings).calibration(source, calibration_text(compression))
-            ids = own.ids if own else text.tokens(source, compression, progress)
-            purpose = settings.purpose if own else GENERATION
-            plan = plan_for(Settings(precision=settings.precision, length=ids.shape[1], purpose=purpose))
-            # A weight can have another shape in the fixed-length plan, as a table of positions does. Such a weight is
-            # not calibrated.
-            shapes = {path: [form.shape for form in forms] for path, forms in inventory.weights_of(plan).items()}
-            paths = {path for path, entry in job.entries.items() if shapes.get(path) == [entry.tensor.shape]}
-            for path, usage in sensitivity.usages(plan, ids, paths, scratch, progress, own):
-                job.try_formats(path, usage)
-    return job.finish()
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (Error, OSError):
-        raise
-    except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), "")
-        raise ConversionError(
-            f"This model cannot be calibrated. {type(error).__name__}: {reason}",
-            "--calibration none compresses without running it.",
-        ) from error
+    return _Job(plan_for(settings), compression, settings, progress).run(source, Path(tempfile.mkdtemp(dir=scratch)))
 
 
 class _Job:
-    def __init__(
-        self,
-        plan: Plan,
-        compression: Compression,
-        settings: Settings,
-        folder: Path,
-        progress: Progress,
-    ) -> None:
-        self._compression, self._ios, self._folder, self._progress = compression, settings.ios, folder, progress
+    def __init__(self, plan: Plan, compression: Compression, settings: Settings, progress: Progress) -> None:
+        self._compression, self._settings, self._progress = compression, settings, progress
         self._dtype = torch.float32 if settings.precision == "fp32" else torch.float16
-        weights, last = inventory.weights_of(plan), replay.stages(plan)[-1]
-        self._head = {model_path(weight.target) for weight in map(matrix_of, last.nodes) if weight}
-        self.entries = {entry.path: entry for entry in inventory.entries(weights, compression)}
+        nodes = dict.fromkeys(node for section in plan.sections for node in section.weights)
+        self._head = {model_path(node.target) for node in nodes if inventory.is_head(node)}
+        weights = inventory.by_path(node for node in nodes if not inventory.is_added(node))
+        self._entries = inventory.entries(weights, compression)
         self._ambiguous = [
-            path for path, forms in weights.items() if path not in self.entries and any(map(inventory.is_matrix, forms))
+            path for path, forms in weights.items() if len(forms) > 1 and any(map(inventory.is_matrix, forms))
         ]
+        self._on_grid = [entry.path for entry in self._entries if inventory.lies_on_grid(entry.tensor)]
+        self._layouts = {entry.path: list(self._layouts_of(entry)) for entry in self._entries}
         self._count = sum(tensor.numel() for forms in weights.values() for tensor in forms)
-        others = self._count - sum(entry.tensor.numel() for entry in self.entries.values())
-        self._other_bytes = others * self._dtype.itemsize
-        self._trials: dict[str, dict[str, Trial]] = {}
-        self._stage, self._done = "Compressing weights", 0
-        self._total = sum(entry.tensor.numel() * len(_tried(entry)) for entry in self.entries.values())
-        self._check_budget()
+        self._total, self._done = sum(entry.tensor.numel() for entry in self._entries), 0
+        self._other_bytes = (sum(node.meta["val"].numel() for node in nodes) - self._total) * self._dtype.itemsize
+        self._calibrated: Calibrated | None = None
 
-    def _bytes(self, entry: Entry, name: str) -> int:
-        return entry.tensor.numel() * self._dtype.itemsize if name == UNCOMPRESSED else self._layout(entry, name).bytes
+    def run(self, source: Source, folder: Path) -> Compressed:
+        compression, needed = self._compression, self._needed_bytes()
+        disk.check_room(folder, needed)
+        self._results = cache.Results(folder, needed)
+        if compression.is_calibrated:
+            self._calibrated = Calibrated(source, compression, self._settings, self._results, self._progress)
+        estimates = {entry.path: self._estimates(entry) for entry in self._entries if self._layouts[entry.path]}
+        unmeasured = [path for path, (_, losses) in estimates.items() if losses is None]
+        menu = self._menu(estimates)
+        bits = self._budget(menu, is_measured=len(unmeasured) < len(estimates))
+        chosen, tensors, self._done = menu.choose(bits), {}, 0
+        for entry in self._entries:
+            for layout, choice in zip(self._layouts[entry.path], menu.choices[entry.path], strict=False):
+                if choice is chosen[entry.path]:
+                    tensors[entry.path] = self._encode(entry, layout, is_kept=entry.path not in unmeasured)
+        if self._calibrated:
+            self._calibrated.clear()
+        notes = tuple(self._notes(chosen, menu.bits(chosen), bits, unmeasured))
+        return Compressed(tensors, menu.bits(chosen), notes, menu, budget.total_loss(chosen))
 
-    def _layout(self, entry: Entry, name: str) -> Layout:
-        return Layout(name, tuple(entry.tensor.shape), self._ios, self._dtype)
+    def _layouts_of(self, entry: Entry) -> Iterator[Layout]:
+        """From the smallest to the largest. A tensor that is pinned to int4, or lies on a grid, has the usual block."""
+        layout = partial(Layout, shape=tuple(entry.tensor.shape), ios=self._settings.ios, dtype=self._dtype)
+        has_choice = len(entry.formats) > 1 and entry.path not in self._on_grid and entry.tensor.shape[-1] % 32 == 0
+        for name in entry.formats:
+            if name == "int4" and has_choice:
+                yield from (layout(name, wanted_block=size) for size in BLOCKS if entry.tensor.shape[-1] % size == 0)
+            elif name != UNCOMPRESSED:
+                yield layout(name)
 
-    def _check_budget(self) -> None:
-        least = self._other_bytes + sum(self._bytes(entry, entry.formats[0]) for entry in self.entries.values())
+    def _sizes(self, entry: Entry) -> list[int]:
+        plain = [entry.tensor.numel() * self._dtype.itemsize] * (UNCOMPRESSED in entry.formats)
+        return [layout.bytes for layout in self._layouts[entry.path]] + plain
+
+    def _needed_bytes(self) -> int:
+        """The room for the results. A budget that cannot be met is refused here, before any work."""
+        least = self._other_bytes + sum(self._sizes(entry)[0] for entry in self._entries)
         asked, bits = self._compression.bits, 8 * least / max(1, self._count)
         if asked is not None and asked < bits:
             needed = f"{math.ceil(bits * 100) / 100:g}"
@@ -128,97 +128,97 @@ class _Job:
                 f"--bits {asked:g} is too few: in these formats the model takes {needed} bits per weight.",
                 f"Give --bits {needed} or more.",
             )
-        spooled = sum(self._bytes(entry, name) for entry in self.entries.values() for name in _spooled(entry))
-        disk.check_room(self._folder, spooled)
+        usages = sum(usage.stored_bytes(entry.tensor.shape, text.TOKENS) for entry in self._entries)
+        return (
+            int(max(bits, self._compression.budget or 0) * self._count / 8) + usages * self._compression.is_calibrated
+        )
 
-    def _advance(self, weights: int) -> None:
+    def _budget(self, menu: budget.Menu, is_measured: bool) -> float | None:
+        """A default budget grows if the model would fail the gate with it. The limits are those on a text's KL."""
+        compression = self._compression
+        if compression.bits is not None or not is_measured or self._settings.purpose != GENERATION:
+            return compression.budget
+        most = _SHARE_OF_LIMIT * MOST_LOSS[compression.weights]
+        if budget.total_loss(menu.choose(compression.budget)) <= most:
+            return compression.budget
+        return menu.bits_for(most) or compression.budget
+
+    def _encoder(self, entry: Entry) -> Encoder:
+        usage = partial(self._calibrated.usage, entry.path, entry.tensor) if self._calibrated else lambda number: None
+        return Encoder(entry.path, entry.tensor, usage)
+
+    def _key(self, entry: Entry, *more: object) -> str:
+        """Calibration's key covers the parameter, and a few rows tell what the plan has made of it."""
+        rows = self._encoder(entry).sample(self._layouts[entry.path][0]).numpy().tobytes()
+        return cache.key(self._calibrated and self._calibrated.key, entry.path, hashlib.sha256(rows).digest(), *more)
+
+    def _estimates(self, entry: Entry) -> Any:
+        layouts = self._layouts[entry.path]
+        estimate = partial(self._encoder(entry).estimates, layouts)
+        found = self._results.computed(self._key(entry, layouts), estimate) if self._calibrated else estimate()
+        self._advance("Estimating each matrix's loss", entry.tensor.numel())
+        return found
+
+    def _encode(self, entry: Entry, layout: Layout, is_kept: bool) -> CompressedTensor:
+        """A tensor that calibration does not reach is quick to encode, and its key may not cover all of it."""
+        results, key, advance = self._results, self._key(entry, layout), partial(self._advance, "Compressing weights")
+        keys = {operand: cache.key(key, operand) for operand in layout.operands}
+        files = {operand: results.path(own) for operand, own in keys.items()}
+        if is_kept and all(map(results.has, (key, *keys.values()))):
+            advance(entry.tensor.numel())
+            return CompressedTensor(layout, results.load(key), files)
+        error = self._encoder(entry).encode(layout, files, advance)
+        if is_kept:
+            for own in keys.values():
+                results.keep(own)
+            results.save(key, error)
+        return CompressedTensor(layout, error, files)
+
+    def _advance(self, stage: str, weights: int) -> None:
         self._done += weights
-        self._progress(self._stage, self._done, self._total)
+        self._progress(stage, self._done, self._total)
 
-    def _encode(self, encoder: Encoder, entry: Entry, name: str, keeps: bool) -> Trial:
-        stem = self._folder / f"{list(self.entries).index(entry.path)}-{name}" if keeps else None
-        # Next to narrower formats, int8 loses so little that calibrating it is not worth the time.
-        is_calibrated = name != "int8" or self._compression.weights == "int8"
-        return encoder.encode(self._layout(entry, name), stem, is_calibrated)
-
-    def try_formats(self, path: str, usage: Usage | None) -> None:
-        entry = self.entries[path]
-        encoder = Encoder(path, entry.tensor, usage, self._advance)
-        self._trials[path] = {
-            name: self._encode(encoder, entry, name, name in _spooled(entry)) for name in _tried(entry)
-        }
-
-    def finish(self) -> Compressed:
-        unmeasured = [path for path in self.entries if path not in self._trials]
-        for path in unmeasured:
-            self.try_formats(path, None)
-        menu = self._menu()
-        chosen = menu.choose(self._compression.budget)
-        formats = {path: choice.format for path, choice in chosen.items() if choice.format != UNCOMPRESSED}
-        for path, trials in self._trials.items():
-            for name, trial in trials.items():
-                if trial.packed and name != formats.get(path):
-                    for file in trial.packed.files.values():
-                        file.unlink()
-        missing = [self.entries[path] for path, name in formats.items() if not self._trials[path][name].packed]
-        self._stage, self._done = "Storing the sensitive weights", 0
-        self._total = sum(entry.tensor.numel() for entry in missing)
-        for entry in missing:
-            encoder, name = Encoder(entry.path, entry.tensor, None, self._advance), formats[entry.path]
-            self._trials[entry.path][name] = self._encode(encoder, entry, name, keeps=True)
-        tensors = {path: packed for path, name in formats.items() if (packed := self._trials[path][name].packed)}
-        notes = tuple(self._notes(chosen, menu.bits(chosen), unmeasured))
-        return Compressed(tensors, menu.bits(chosen), notes, menu, budget.total_loss(chosen))
-
-    def _menu(self) -> budget.Menu:
+    def _menu(self, estimates: Mapping[str, tuple[list[float], list[float] | None]]) -> budget.Menu:
         # A tensor that calibration did not reach is taken to be as sensitive to relative error as the typical one.
-        firsts = [next(iter(trials.values())) for trials in self._trials.values() if trials]
-        rates = [trial.loss / trial.error**2 for trial in firsts if trial.loss and trial.error]
-        rate = statistics.median(rates) if rates else 1.0
-
-        def choice(entry: Entry, name: str) -> budget.Choice:
-            trial = self._trials[entry.path].get(name, Trial(0.0, 0.0, None))
-            # No later layer damps an error in the head, so it counts as much as all the other matrices.
-            share = len(self.entries) / len(self._head) if entry.path in self._head else 1
-            loss = share * rate * trial.error**2 if trial.loss is None else trial.loss
-            return budget.Choice(name, self._bytes(entry, name), loss)
-
-        choices = {path: [choice(entry, name) for name in entry.formats] for path, entry in self.entries.items()}
+        rates = [losses[0] / errors[0] for errors, losses in estimates.values() if losses and errors[0]]
+        rate, choices = statistics.median(rates) if rates else 1.0, {}
+        for entry in self._entries:
+            errors, losses = estimates.get(entry.path, ([], []))
+            losses = [self._weight(entry) * rate * error for error in errors] if losses is None else losses
+            names = [layout.format for layout in self._layouts[entry.path]]
+            options = zip([*names, UNCOMPRESSED], self._sizes(entry), [*losses, 0.0], strict=False)
+            choices[entry.path] = [budget.Choice(*option) for option in options]
         return budget.Menu(choices, self._other_bytes, self._count)
 
-    def _notes(self, chosen: dict[str, budget.Choice], bits: float, unmeasured: list[str]) -> Iterator[str]:
+    def _weight(self, entry: Entry) -> float:
+        """No later layer damps an error in the head. It counts as much as all the others, or a quarter once rotated."""
+        if entry.path not in self._head:
+            return 1.0
+        return len(self._entries) / len(self._head) / (4 if derivation(entry.tensor).basis else 1)
+
+    def _notes(
+        self, chosen: dict[str, budget.Choice], bits: float, allowed: float | None, unmeasured: list[str]
+    ) -> Iterator[str]:
         compression = self._compression
         counts = Counter(choice.format for choice in chosen.values())
         if set(counts) - {compression.weights}:
             yield f"Matrices by format: {', '.join(f'{count} {name}' for name, count in counts.most_common())}."
-        if compression.budget and bits > compression.budget:
-            yield f"In these formats the model cannot meet the default budget of {compression.budget:g} bits."
+        if allowed != compression.budget:
+            yield f"The default budget was raised to {allowed:g} bits, since this model loses too much with less."
+        elif allowed and bits > allowed:
+            yield f"In these formats the model cannot meet the default budget of {allowed:g} bits."
         if compression.is_calibrated and unmeasured:
             yield f"Calibration does not reach {_some(unmeasured)}: rounded without it."
         if self._ambiguous:
             yield f"The model uses {_some(self._ambiguous)} in several forms: left uncompressed."
-        if compression.weights.startswith("lut") and self._ios < 18:
+        if compression.weights.startswith("lut") and self._settings.ios < 18:
             yield "Before iOS 18 a matrix has one palette. --target ios18 has one for each 16 rows, and loses less."
-        on_grid = [path for path, entry in self.entries.items() if self._lies_on_grid(entry)]
-        if on_grid and compression.weights == "int4":
-            yield f"Already on a 4-bit grid, and kept on it: {_some(on_grid)}."
-        elif on_grid:
-            yield f"Already on a 4-bit grid, which --weights int4 would keep: {_some(on_grid)}."
-
-    def _lies_on_grid(self, entry: Entry) -> bool:
-        count = deferred.row_count(entry.tensor)
-        sample = deferred.rows(entry.tensor, torch.arange(0, count, max(1, count // 4))).float()
-        return grids.lies_on_grid(sample, self._layout(entry, "int4").block)
-
-
-def _tried(entry: Entry) -> list[str]:
-    return [name for name in entry.formats if name != UNCOMPRESSED]
-
-
-def _spooled(entry: Entry) -> list[str]:
-    """The formats that are written as they are tried. An upgrade to int8 is quick, so it is written only if chosen."""
-    return [name for name in _tried(entry) if name != "int8" or name == entry.formats[0]]
+        if self._on_grid and compression.weights == "int4":
+            yield f"Already on a 4-bit grid, and kept on it: {_some(self._on_grid)}."
+        elif self._on_grid:
+            yield f"Already on a 4-bit grid, which --weights int4 would keep: {_some(self._on_grid)}."
 
 
 def _some(paths: list[str]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    first, *others = dict.fromkeys(map(unsplit, paths))
+    return first + (f" and {len(others)} more" if others else "")

@@ -1,6 +1,7 @@
-"""Runs part of a fixed-length plan in torch on several sequences, and reports the gradients at each matrix."""
+"""Runs part of a fixed-length graph in torch on several sequences, and reports the gradients at each matrix."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from convert_cli.compress import products
+from convert_cli.export.expert_products import ROUTED
 from convert_cli.export.interpreter import Interpreter, matrix_of
-from convert_cli.export.pipeline import Plan
 from convert_cli.export.scans import SCAN
+from convert_cli.export.sections import Section
+from coreml_patches.rewriting import argument
 
 # Sequences share a pass, and with it a reading of the weights, while their activations stay below this many elements.
 _PASS_ELEMENTS = 1 << 25
@@ -19,9 +22,10 @@ _PASS_ELEMENTS = 1 << 25
 class Watcher(Protocol):
     """Is told of each use of a matrix during backpropagation. Every tensor has a row for each token."""
 
-    def product(self, node: Node, inputs: Tensor, gradient: Tensor) -> None: ...
+    def product(self, weight: Node, number: int, inputs: Tensor, gradient: Tensor) -> None:
+        """`number` tells which expert, if the weight is a stack of them."""
 
-    def lookup(self, node: Node, ids: Tensor, gradient: Tensor) -> None: ...
+    def lookup(self, weight: Node, ids: Tensor, gradient: Tensor) -> None: ...
 
 
 class Stage:
@@ -44,7 +48,7 @@ class Stage:
     def run(
         self, given: Mapping[Node, Sequence[Any]], count: int, watcher: Watcher | None = None
     ) -> dict[Node, Sequence[Any]]:
-        """Values are listed by sequence, because the plan's shapes are those of a single one."""
+        """Values are listed by sequence, because the graph's shapes are those of a single one."""
         values, outputs, interpreter = dict(given), dict.fromkeys(self.outputs), _WithGradients(count, watcher)
         last_users = {source: node for node in self.nodes for source in node.all_input_nodes}
         for node in self.nodes:
@@ -55,9 +59,9 @@ class Stage:
         return {node: values[node] for node in outputs}
 
 
-def stages(plan: Plan) -> list[Stage]:
-    """The plan's sections. All that follows the last layer is one stage, so that logits are never kept."""
-    sections = [section for section in plan.sections if section.nodes]
+def stages(sections: Sequence[Section]) -> list[Stage]:
+    """A stage for each section. All that follows the last layer is one stage, so that logits are never kept."""
+    sections = [section for section in sections if section.nodes]
     tail = min(len(sections) - 1, max((at + 1 for at, section in enumerate(sections) if section.layer), default=0))
     last = tuple(node for section in sections[tail:] for node in section.nodes)
     return [*(Stage(section.nodes) for section in sections[:tail]), Stage(last)]
@@ -76,15 +80,20 @@ class _WithGradients(Interpreter):
         super().__init__(count)
         self._watcher = watcher
 
-    def product(self, node: Node, x: Tensor, matrix: Tensor) -> Tensor:
-        # An expert sees too few of the tokens to be calibrated on them, so gradients only pass through it.
-        watcher = self._watcher if matrix_of(node) else None
-        return _Product.apply(x.requires_grad_() if watcher else x, (node, matrix, watcher))
+    def product(self, node: Node, x: Tensor, matrix: Any) -> Tensor:
+        report = None
+        if self._watcher and (weight := matrix_of(node)):
+            report = partial(self._watcher.product, weight, 0)
+        elif self._watcher and node.target is ROUTED and argument(node, "inputs_last"):
+            # The matrix is a deferred choice from the stack, whose last operand is the expert's number.
+            report = partial(self._watcher.product, argument(node, "matrices"), matrix.recipe.args[-1])
+        return _Product.apply(x.requires_grad_() if report else x, (matrix, report))
 
     def lookup(self, node: Node, ids: Tensor, table: Tensor) -> Tensor:
         found = super().lookup(node, ids, table).clone()
-        if watcher := self._watcher:
-            found.requires_grad_().register_hook(lambda back: watcher.lookup(node, ids.flatten(), back.flatten(0, -2)))
+        if self._watcher:
+            report = partial(self._watcher.lookup, argument(node, "weight"), ids.flatten())
+            found.requires_grad_().register_hook(lambda gradient: report(gradient.flatten(0, -2)))
         return found
 
 
@@ -92,15 +101,15 @@ class _Product(torch.autograd.Function):
     """A product that reads its weight again for the backward pass, where autograd would keep it in memory."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, call: tuple[Node, Tensor, Watcher | None]) -> Tensor:
+    def forward(context: Any, x: Tensor, call: tuple[Tensor, Callable[[Tensor, Tensor], None] | None]) -> Tensor:
         context.save_for_backward(x)
         context.call = call
-        return products.forward(x, call[1])
+        return products.forward(x, call[0])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (x,), (node, weight, watcher) = context.saved_tensors, context.call
+        (x,), (weight, report) = context.saved_tensors, context.call
         gradient = gradient.flatten(0, -2)
-        if watcher:
-            watcher.product(node, x.detach().flatten(0, -2), gradient)
+        if report:
+            report(x.detach().flatten(0, -2), gradient)
         return products.backward(gradient, weight).view(x.shape), None

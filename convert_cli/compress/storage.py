@@ -9,6 +9,8 @@ from convert_cli.compress.options import CODE_BITS
 
 # This many weights of a row share a scale, and this many rows share a palette.
 _BLOCK, _GROUP = 32, 16
+# The blocks among which the budget chooses for each int4 matrix.
+BLOCKS = (128, 64, 32, 16)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Layout:
     ios: int
     # The dtype of the scales and palettes.
     dtype: torch.dtype
+    wanted_block: int = _BLOCK
 
     @property
     def bits(self) -> int:
@@ -38,7 +41,7 @@ class Layout:
         width = self.shape[-1]
         if self.format != "int4":
             return width
-        return block if (block := _divisor(width, _BLOCK)) >= _BLOCK // 2 else width
+        return block if (block := _divisor(width, self.wanted_block)) >= _BLOCK // 2 else width
 
     @property
     def group(self) -> int:

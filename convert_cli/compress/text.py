@@ -3,24 +3,29 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from convert_cli.compress import calibration_prompts, products
-from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, Compression, calibration_text, too_short
+from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, Compression, too_short
+from convert_cli.export.scans import SCAN
 from convert_cli.export.step import cache_argument
 from convert_cli.progress import Progress
 from convert_cli.source import configuration, deferred
 from convert_cli.source.model import Source
 from convert_cli.source.tokenizer import encode
-from convert_cli.torch_internals import tree_leaves
+from coreml_patches.rewriting import is_call
+
+aten = torch.ops.aten
 
 _LENGTH = 128
-_MOST_TOKENS = 40 * _LENGTH
+TOKENS = 32 * _LENGTH
 # Each step of sampling reads every weight, so many short texts are written side by side.
 _STEPS = 64
 # The texts are written in several batches if their caches together would take more than this.
@@ -29,20 +34,59 @@ _CANDIDATES = 100
 _EXCERPT_CHARACTERS = 1024
 
 
-def tokens(source: Source, compression: Compression, progress: Progress) -> Tensor:
-    """`[sequences, length]`. Each sequence starts as the tokenizer starts a text."""
-    length = min(_LENGTH, configuration.position_limit(source.config) or _LENGTH)
-    tokenizer, most = source.tokenizer, _MOST_TOKENS // length
-    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-    if (text := calibration_text(compression)) is None:
-        stream = [token for written in _sample(source, min(_STEPS, length), start, progress) for token in written]
-    else:
-        stream = [token for part in _excerpts(text) for token in tokenizer.encode(part, add_special_tokens=False)]
-        if len(stream) < LEAST_CALIBRATION_TOKENS:
-            raise too_short(compression)
+def length(source: Source) -> int:
+    return min(_LENGTH, configuration.position_limit(source.config) or _LENGTH)
+
+
+def from_user(source: Source, text: str, compression: Compression) -> Tensor:
+    stream = [token for part in _excerpts(text) for token in source.tokenizer.encode(part, add_special_tokens=False)]
+    if len(stream) < LEAST_CALIBRATION_TOKENS:
+        raise too_short(compression)
+    return _sequences(stream, _start(source), length(source))
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Has the model write the text. Its `repr` holds all that the text depends on besides the model."""
+
+    source: Source = field(repr=False)
+    prompts: list[list[int]]
+    start: list[int]
+    stop_ids: Sequence[int]
+    steps: int
+
+    @staticmethod
+    def of(source: Source) -> "Writer":
+        start, steps = _start(source), min(_STEPS, length(source))
+        prompts = itertools.islice(itertools.cycle(_prompts(source, start, steps)), -(-TOKENS // steps))
+        return Writer(source, list(prompts), start, source.stop_ids, steps)
+
+    def write(self, graph: Graph, progress: Progress) -> Tensor:
+        """A prompt is fed a token at a time, so none needs padding. `graph` is the model's, for a whole sequence."""
+        model, generator, prompts = self.source.load(), torch.Generator().manual_seed(0), self.prompts
+        count = math.ceil(len(prompts) * _cache_bytes(graph, self.steps / length(self.source)) / _CACHE_BYTES) or 1
+        batches = [prompts[first::count] for first in range(min(count, len(prompts)))]
+        stream, steps = [], self.steps + len(self.start)
+        for number, batch in enumerate(batches):
+            texts, cache = [prompt[:1] for prompt in batch], None
+            for step in range(1, steps):
+                progress("Writing calibration text", number * steps + step, len(batches) * steps)
+                logits, cache = _step(model, [text[-1] for text in texts], cache)
+                for text, prompt, token in zip(texts, batch, _draw(logits, self.stop_ids, generator), strict=True):
+                    text.append(prompt[step] if step < len(prompt) else token)
+            stream += [token for text in texts for token in text[len(self.start) :]]
+        return _sequences(stream, self.start, length(self.source))
+
+
+def _start(source: Source) -> list[int]:
+    return [token for token in source.tokenizer.encode("a")[:1] if token == source.tokenizer.bos_token_id]
+
+
+def _sequences(stream: list[int], start: list[int], length: int) -> Tensor:
+    """`[sequences, length]`, from all over the stream. Each sequence starts as the tokenizer starts a text."""
     width = length - len(start)
-    count = len(stream) // width
-    firsts = (number * count // min(count, most) * width for number in range(min(count, most)))
+    count, most = len(stream) // width, min(len(stream) // width, TOKENS // length)
+    firsts = (number * count // most * width for number in range(most))
     return torch.tensor([start + stream[first : first + width] for first in firsts])
 
 
@@ -66,24 +110,6 @@ def _prompts(source: Source, start: list[int], steps: int) -> list[list[int]]:
     return [prompt for prompt in prompts if prompt]
 
 
-def _sample(source: Source, steps: int, start: list[int], progress: Progress) -> list[list[int]]:
-    """Texts of `steps` tokens without their `start`. A prompt is fed a token at a time, so none needs padding."""
-    prompts = list(itertools.islice(itertools.cycle(_prompts(source, start, steps)), -(-_MOST_TOKENS // steps)))
-    model, generator = source.load(), torch.Generator().manual_seed(0)
-    count = math.ceil(len(prompts) * _cache_bytes(model, steps) / _CACHE_BYTES) or 1
-    batches, length = [prompts[first::count] for first in range(min(count, len(prompts)))], steps + len(start)
-    written = []
-    for number, batch in enumerate(batches):
-        texts, cache = [prompt[:1] for prompt in batch], None
-        for step in range(1, length):
-            progress("Writing calibration text", number * length + step, len(batches) * length)
-            logits, cache = _step(model, [text[-1] for text in texts], cache)
-            for text, prompt, token in zip(texts, batch, _draw(logits, source.stop_ids, generator), strict=True):
-                text.append(prompt[step] if step < len(prompt) else token)
-        written += [text[len(start) :] for text in texts]
-    return written
-
-
 def _step(model: Any, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
     name = cache_argument(model)
     with _QuickProducts():
@@ -91,17 +117,15 @@ def _step(model: Any, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
     return deferred.whole(result.logits)[:, -1], result[name]
 
 
-def _cache_bytes(model: Any, steps: int) -> int:
-    """The size of one text's cache. Keys and values grow with each token, and recurrent states do not."""
-    cache = _step(model, [0], None)[1]
-    first = _bytes(cache)
-    return first + (_bytes(_step(model, [0], cache)[1]) - first) * (steps - 1)
-
-
-def _bytes(cache: Any) -> int:
-    parts = [cache, *getattr(cache, "layers", ())]
-    leaves = tree_leaves([getattr(part, "__dict__", part) for part in parts])
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+def _cache_bytes(graph: Graph, share: float) -> float:
+    """The cache of a text that has this share of the graph's tokens: the keys and values, and the recurrent states."""
+    elements = 0.0
+    for node in graph.nodes:
+        if node.target is SCAN:
+            elements += node.meta["val"][1].numel()
+        elif is_call(node, aten.scaled_dot_product_attention, aten.matmul):
+            elements += share * sum(x.meta["val"].numel() for x in node.all_input_nodes[1:3] if x.op != "get_attr")
+    return 4 * elements
 
 
 def _draw(logits: Tensor, stops: Sequence[int], generator: torch.Generator) -> list[int]:

@@ -13,6 +13,7 @@ from convert_cli.package.names import module_of
 from convert_cli.parity import sketches
 from convert_cli.parity.metrics import Metrics
 from convert_cli.parity.record import BadOp, LayerResult
+from convert_cli.source import bases
 from convert_cli.tasks.probes import Probe, first_rows, prompt_rows
 
 # A layer departs when its error is this many times the largest before it.
@@ -61,6 +62,8 @@ class LayerWatch:
                 # A package for the Neural Engine holds it as `[1, channels, 1, tokens]`.
                 hidden = hidden[:, :, 0].mT
             if rows and hidden.dim() > 2 and hidden.shape[-2] > rows[-1]:
+                if self._metadata.stream_is_rotated:
+                    hidden, rows = bases.rotate(hidden[..., list(rows), :], back=True), list(range(len(rows)))
                 self._drawn[module][run, call] = sketches.sketch(hidden, 0, rows) / self._metadata.stream_scale
 
         return watch

@@ -3,6 +3,7 @@
 import dataclasses
 
 from convert_cli import tasks
+from convert_cli.compress.options import MOST_LOSS
 from convert_cli.parity.record import Limits
 from convert_cli.settings import GateOptions, Settings, names
 
@@ -17,9 +18,6 @@ _FP32 = Limits(1e-6, 1e-3, 1.0, 1.0, tie_margin=2**-15, max_drift=1e-4)
 # States are always fp16.
 _FP32_STATEFUL = Limits(3e-5, None, 0.99, 1.0, tie_margin=2**-6, max_drift=8e-3)
 
-# The mean KL that compression to each format may cost.
-_LOSS = {"int8": 0.02, "lut6": 0.05, "int4": 0.25, "lut4": 0.25}
-
 
 def of_rounding(settings: Settings) -> Limits:
     limits = _FP16 if settings.precision == "fp16" else _FP32_STATEFUL if tasks.of(settings).has_states else _FP32
@@ -30,7 +28,7 @@ def chosen(settings: Settings, options: GateOptions, is_compressed: bool) -> Lim
     """The limits that the user can set: for a compressed package, those on its loss."""
     defaults = of_rounding(settings)
     if is_compressed and settings.weights:
-        defaults = Limits(_LOSS[settings.weights], None, 0.0, 0.0, defaults.tie_margin, max_reply_gap=_REPLY_GAP)
+        defaults = Limits(MOST_LOSS[settings.weights], None, 0.0, 0.0, defaults.tie_margin, max_reply_gap=_REPLY_GAP)
     given = {name: value for name in names(Limits) if (value := getattr(options, name)) is not None}
     return dataclasses.replace(defaults, **given)
 

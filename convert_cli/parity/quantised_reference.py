@@ -10,6 +10,8 @@ import functools
 import hashlib
 import math
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,13 @@ from torch import Tensor
 
 from convert_cli import backends
 from convert_cli.disk import check_room
-from convert_cli.package.saved import Decoded, Saved
+from convert_cli.package.metadata import Origin
+from convert_cli.package.saved import Saved
 from convert_cli.parity import reference
 from convert_cli.parity.format_1_origins import possible_origins
 from convert_cli.parity.reference import Reference
 from convert_cli.progress import Progress
-from convert_cli.source import deferred
+from convert_cli.source import bases, deferred
 from convert_cli.source.deferred import Deferred, Stored
 from convert_cli.source.model import Source
 
@@ -57,40 +60,64 @@ def substitute(model: Any, bundle: Saved, scratch: Path, progress: Progress) -> 
     origins = origins or possible_origins(bundle.metadata, values)
     check_room(scratch, sum(math.prod(value.shape) * value.dtype.itemsize for value in values.values()))
     tensors = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
-    mean_row = functools.cache(
-        lambda name, transposed, width: deferred.mean_row(_matrix(tensors[name], transposed, width))
-    )
-    # For each parameter and its layout, the decoded parts by their first row.
-    found: dict[tuple[str, bool, int], dict[int, Tensor]] = {}
+    forms = functools.cache(lambda steps, width: _Form(tensors, steps, width))
+    # For each form of a parameter, the decoded parts by their first row.
+    found: dict[_Form, dict[int, Tensor]] = defaultdict(dict)
     for number, (path, candidates) in enumerate(origins.items()):
         progress("Decoding the compressed weights", number, len(origins))
         value, parameter = values.get(candidates[0].value), tensors.get(candidates[0].parameter)
         if value is None or not isinstance(parameter, Deferred) or parameter.numel() % (value.shape[-1] or 1):
             continue
-        decoded = _decode(value, scratch / str(number))
-        for origin in candidates:
-            layout = origin.parameter, origin.transposed, decoded.shape[1]
-            rows = _matrix(parameter, *layout[1:])[origin.first_row : origin.first_row + len(decoded)]
+        decoded = _spooled(value.pieces(), value.shape, value.dtype, scratch / str(number))
+        for origin in (origin for origin in candidates if not origin.gain or origin.gain in tensors):
+            form = forms(dataclasses.replace(origin, value="", first_row=0, scale=1.0), decoded.shape[1])
             restored = decoded if origin.scale == 1 else decoded / origin.scale
-            if _is_close(restored, rows - mean_row(*layout) if origin.centred else rows, errors.get(path, 0.0)):
-                restored = restored + mean_row(*layout) if origin.centred else restored
-                found.setdefault(layout, {})[origin.first_row] = restored
+            if _is_close(restored, form.matrix[origin.first_row :][: len(decoded)], errors.get(path, 0.0)):
+                found[form][origin.first_row] = restored
                 break
-    for (name, transposed, width), parts in found.items():
-        _replace_rows(tensors[name], transposed, width, parts)
+    for number, (form, parts) in enumerate(found.items()):
+        form.replace_rows(parts, scratch / f"whole-{number}")
 
 
-def _decode(weight: Decoded, file: Path) -> Tensor:
-    """The weight as a matrix that is read from `file`."""
+class _Form:
+    """A parameter as the package holds it, before it is scaled, split and rounded."""
+
+    def __init__(self, tensors: Mapping[str, Any], steps: Origin, width: int) -> None:
+        self._parameter, self._transposed = tensors[steps.parameter], steps.transposed
+        parameter = self._parameter.detach()
+        matrix = (parameter.transpose(-1, -2) if steps.transposed else parameter).reshape(-1, width)
+        self._mean, self._basis = deferred.mean_row(matrix) if steps.centred else None, None
+        self.matrix = matrix if self._mean is None else matrix - self._mean
+        if steps.rotated_columns or steps.rotated_rows:
+            gain = deferred.whole(tensors[steps.gain].detach()) + steps.gain_offset if steps.gain else None
+            whitening = bases.whitening(self.matrix) if steps.whitened else None
+            self._basis = bases.Basis(gain, whitening, steps.rotated_columns, steps.rotated_rows)
+            self.matrix = self._basis.of(self.matrix)
+
+    def replace_rows(self, parts: dict[int, Tensor], file: Path) -> None:
+        """Makes the parameter what would have given these parts."""
+        rows, start = [], 0
+        for begin, part in sorted(parts.items()):
+            rows += [self.matrix[start:begin], part]
+            start = begin + len(part)
+        rows = [part for part in (*rows, self.matrix[start:]) if len(part)]
+        joined: Any = torch.cat(rows) if len(rows) > 1 else rows[0]
+        joined = self._basis.of(joined, back=True) if self._basis else joined
+        if self._basis and self._basis.whitening is not None:
+            # The head is read many times, and undoing its whitening takes a large product.
+            check_room(file.parent, 4 * joined.numel())
+            joined = _spooled(deferred.pieces(joined), joined.shape, torch.float32, file)
+        joined = joined if self._mean is None else joined + self._mean
+        joined = joined.view(self._parameter.mT.shape).mT if self._transposed else joined.view(self._parameter.shape)
+        self._parameter.recipe = joined.recipe
+
+
+def _spooled(pieces: Iterable[Tensor], shape: Sequence[int], dtype: torch.dtype, file: Path) -> Tensor:
+    """The pieces as one matrix that is read from `file`."""
     with file.open("wb") as spool:
-        for piece in weight.pieces():
-            spool.write(piece.to(weight.dtype).contiguous().numpy().data)
-    return Deferred(Stored(file, 0, weight.dtype), (math.prod(weight.shape[:-1]), weight.shape[-1]), torch.float32)
-
-
-def _matrix(parameter: Tensor, transposed: bool, width: int) -> Tensor:
-    """The parameter's values in the order in which the package holds them."""
-    return (parameter.detach().transpose(-1, -2) if transposed else parameter.detach()).reshape(-1, width)
+        for piece in pieces:
+            spool.write(piece.to(dtype).contiguous().numpy().data)
+    return Deferred(Stored(file, 0, dtype), (math.prod(shape[:-1]), shape[-1]), torch.float32)
 
 
 def _is_close(decoded: Tensor, original: Tensor, recorded_error: float) -> bool:
@@ -101,15 +128,3 @@ def _is_close(decoded: Tensor, original: Tensor, recorded_error: float) -> bool:
         error += float((ours - theirs).square().sum())
         size += float(theirs.square().sum())
     return error <= (recorded_error * 1.01 + 1e-3) ** 2 * size
-
-
-def _replace_rows(parameter: Any, transposed: bool, width: int, parts: dict[int, Tensor]) -> None:
-    matrix, rows, start = _matrix(parameter, transposed, width), [], 0
-    for begin, part in sorted(parts.items()):
-        rows += [matrix[start:begin], part]
-        start = begin + len(part)
-    rows = [part for part in (*rows, matrix[start:]) if len(part)]
-    joined: Any = (torch.cat(rows) if len(rows) > 1 else rows[0]).view(
-        parameter.mT.shape if transposed else parameter.shape
-    )
-    parameter.recipe = (joined.mT if transposed else joined).recipe

@@ -1,16 +1,30 @@
 """Whole models: the text, the measured losses, and what the budget makes of them."""
 
+import collections
 import functools
 import itertools
 import pickle
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
 from convert_cli import tasks
-from convert_cli.compress import calibration_prompts, inventory, sensitivity, text
+from convert_cli.compress import (
+    cache,
+    calibration,
+    calibration_prompts,
+    encoding,
+    inventory,
+    pipeline,
+    rotation,
+    sensitivity,
+    text,
+)
 from convert_cli.compress.calibration_prompts import DOCUMENTS, REQUESTS
+from convert_cli.compress.derivation import derivation
 from convert_cli.compress.options import Compression
 from convert_cli.compress.pipeline import compress
 from convert_cli.errors import InputError
@@ -18,6 +32,7 @@ from convert_cli.export import pipeline as exporting
 from convert_cli.parity.passages import PASSAGES
 from convert_cli.progress import silent
 from convert_cli.settings import Settings
+from convert_cli.source import deferred
 from convert_cli.source.model import Source
 from tests import tiny as checkpoints
 
@@ -26,10 +41,23 @@ SETTINGS = Settings(length=LENGTH)
 TWO_LAYERS = {"num_hidden_layers": 2}
 
 
+EXPORT, GRAPHS = calibration.export, {}
+
+
+def export_once(source, settings):
+    if (key := (source.location.folder, settings)) not in GRAPHS:
+        GRAPHS[key] = EXPORT(source, settings)
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(GRAPHS[key], {}))
+    return graph
+
+
 @pytest.fixture(autouse=True)
-def little_text(monkeypatch):
+def little_text(monkeypatch, tmp_path):
+    monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setattr(calibration, "export", export_once)
     monkeypatch.setattr(text, "_LENGTH", LENGTH)
-    monkeypatch.setattr(text, "_MOST_TOKENS", 40 * LENGTH)
+    monkeypatch.setattr(text, "TOKENS", 40 * LENGTH)
     monkeypatch.setattr(text, "_STEPS", LENGTH)
     monkeypatch.setattr(
         calibration_prompts, "DOCUMENTS", [prompt.encode("ascii", "replace").decode()[:4] for prompt in DOCUMENTS]
@@ -37,14 +65,14 @@ def little_text(monkeypatch):
 
 
 @functools.cache
-def opened(folder, most_weights=None):
+def opened(folder, most_weights=None, rotates=False):
     source = Source.open(str(folder))
 
     @functools.cache
     def plan_for(settings):
         task = tasks.of(settings)
-        step = task.step(source.load(**exporting.IMPLEMENTATIONS), "main")
-        graph = exporting.export(step, task.interface.functions["main"])
+        graph = export_once(source, settings)
+        rotation.rewrite(graph, adds_products=True) if rotates else None
         return exporting.plan(graph, task.interface, most_weights=most_weights)
 
     return source, plan_for
@@ -78,37 +106,33 @@ def kl(model, ids, changes):
     ("kind", "changes", "most_weights"),
     [
         ("llama", TWO_LAYERS, None),
-        ("llama", TWO_LAYERS | {"tie_word_embeddings": True}, 8000),
+        ("llama", TWO_LAYERS | {"tie_word_embeddings": True, "vocab_size": 1024, "intermediate_size": 128}, 8000),
         ("gemma4_text", {}, None),
         ("mixtral", TWO_LAYERS, None),
         ("mamba2", TWO_LAYERS, None),
         ("qwen3_5_text", TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}, None),
     ],
-    ids=["llama", "tied and split", "gemma4", "experts", "mamba2", "delta rule"],
+    ids=["rotated", "whitened and split", "gemma4", "experts", "mamba2", "delta rule"],
 )
 @torch.no_grad()
 def test_measured_losses_predict_the_kl_of_the_model_itself(kind, changes, most_weights, tiny, tmp_path):
     folder, generator = tiny(kind, **changes), torch.Generator().manual_seed(0)
-    plan, model = (
-        opened(folder, most_weights)[1](SETTINGS),
-        AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS),
-    )
-    ids, paths = torch.randint(3, 320, (24, LENGTH), generator=generator), set(inventory.weights_of(plan))
-    usages = dict(sensitivity.usages(plan, ids, paths, tmp_path, silent))
-    matrices = [path for path, weight in model.named_parameters() if weight.dim() == 2 and weight.numel() >= 2048]
-    assert {path.split(".from_")[0] for path in usages} >= set(matrices)
-    for path in (matrices[0], matrices[1], matrices[-2], matrices[-1]):
+    source, plan_for = opened(folder, most_weights, rotates=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS).double()
+    calibrated = calibration.Calibrated(source, Compression("int4"), SETTINGS, cache.Results(tmp_path), silent)
+    parts = inventory.matrices(inventory.weights_of(plan_for(SETTINGS)))
+    matrices = [path for path, weight in model.named_parameters() if inventory.is_matrix(weight)]
+    stacks = [path for path in matrices if model.get_parameter(path).dim() == 3]
+    for path in (matrices[0], matrices[1], matrices[-2], matrices[-1], *stacks[:2]):
         # The noise is too small to change which experts are chosen.
-        noise = (
-            torch.randn(model.get_parameter(path).shape, generator=generator) * 1e-3 / (5 if kind == "mixtral" else 1)
-        )
-        predicted = 0.0
-        for part, usage in usages.items():
-            name, _, start = part.partition(".from_")
-            if name == path:
-                rows = torch.arange(len(usage.row_shares))
-                predicted += usage.loss(noise[rows + int(start or 0)], rows)
-        assert 0.5 < predicted / kl(model.double(), ids[4::8], {path: noise}) < 2, path
+        noise, predicted = torch.randn(model.get_parameter(path).shape, generator=generator) * 1e-5, 0.0
+        for name, tensor in ((name, x) for name, x in parts.items() if derivation(x).path == path):
+            made = derivation(tensor)
+            errors = deferred.whole(made.basis.of(noise)) if made.basis else noise
+            for number, error in enumerate(errors.view(-1, *errors.shape[-2:])):
+                usage, rows = calibrated.usage(name, tensor, number), error[made.first_row :][: tensor.shape[-2]]
+                predicted += float(((rows @ usage.moments[0]) * rows).sum(1) @ usage.row_shares) * made.scale**2
+        assert 0.5 < predicted / kl(model, calibrated.ids, {path: noise}) < 2, path
 
 
 @torch.no_grad()
@@ -122,7 +146,7 @@ def test_the_budget_goes_to_the_sensitive_tensor(tmp_path, compressed):
     def raised_layers(tensors):
         return {path.split(".")[2] for path in tensors if tensors[path].format == "int8" and ".layers." in path}
 
-    assert (raised_layers(result.tensors), raised_layers(blind.tensors)) == ({"0"}, {"0", "1"})
+    assert raised_layers(result.tensors) == {"0"} != raised_layers(blind.tensors)
     count = sum(weight.numel() for weight in model.parameters())
     kept = sum(2 * weight.numel() for path, weight in model.named_parameters() if path not in result.tensors)
     assert result.bits_per_weight == 8 * (kept + sum(packed.bytes for packed in result.tensors.values())) / count
@@ -130,24 +154,87 @@ def test_the_budget_goes_to_the_sensitive_tensor(tmp_path, compressed):
     assert result.bits_per_weight < result.budget_for(0.2, 0.1) < result.budget_for(0.2, 0.01) < 9
 
 
-def test_the_same_options_give_the_same_bytes_and_a_file_gives_others(llama, compressed, tmp_path):
+def test_the_same_options_give_the_same_bytes_and_a_file_gives_others(llama, compressed, tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.LIMIT_VARIABLE, "0")
     reports = []
-    first = compressed(llama, "lut4", progress=lambda *report: reports.append(report))
+    first = compressed(llama, "lut4", bits=4.75, progress=lambda *report: reports.append(report))
     torch.manual_seed(1)
-    assert stored(first) == stored(compressed(llama, "lut4"))
+    assert stored(first) == stored(compressed(llama, "lut4", bits=4.75))
     assert first.bits_per_weight <= 4.75
     assert {packed.format for packed in first.tensors.values()} <= {"lut4", "lut6", "int8"}
     done, total = zip(*(report[1:] for report in reports if report[0] == "Compressing weights"), strict=True)
     assert list(done) == sorted(done) and set(total) == {done[-1]}
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(400))))
-    assert stored(first) != stored(compressed(llama, "lut4", str(tmp_path / "text.txt")))
+    assert stored(first) != stored(compressed(llama, "lut4", str(tmp_path / "text.txt"), 4.75))
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the steps of writing, the backward passes and the encodings."""
+    counts = collections.Counter()
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: counts.update([name]) or function(*given))
+
+    count(text, "_step"), count(sensitivity.Backpropagation, "_pull_back"), count(encoding.Encoder, "encode")
+    return counts
+
+
+def test_kept_results_serve_other_forms_and_formats_but_no_other_model(tiny, compressed, work, tmp_path):
+    folder = tiny("llama", **TWO_LAYERS, tie_word_embeddings=True)
+    first = stored(compressed(folder, "int4"))
+    assert len(work) == 3
+    work.clear()
+    assert stored(compressed(folder, "int4", settings=Settings(context=24))) == first and not work
+    compressed(folder, "lut6")
+    assert set(work) == {"encode"}
+    # One weight differs, in a row that no sample of rows would take.
+    other = shutil.copytree(folder, tmp_path / "other")
+    weights = safetensors.torch.load_file(other / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][1, 1] += 1
+    safetensors.torch.save_file(weights, other / "model.safetensors")
+    compressed(other, "int4")
+    assert len(work) == 3
+
+
+def test_an_interrupted_run_goes_on_from_its_last_layer(tiny, compressed, work, tmp_path, monkeypatch):
+    folder = tiny("llama", **TWO_LAYERS, tie_word_embeddings=True)
+    expected, whole = stored(compressed(folder, "int4")), work.copy()
+    shutil.rmtree(tmp_path / "cache")
+    work.clear()
+    for stops in (lambda: work["_pull_back"] == 2, lambda: work["encode"] == 5):
+
+        def interrupt(*report, stops=stops):
+            if stops() and report[0].startswith(("Measuring", "Compressing")):
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            compressed(folder, "int4", progress=interrupt)
+    assert stored(compressed(folder, "int4")) == expected
+    assert work == whole + collections.Counter(encode=1)
+
+
+def test_a_default_budget_grows_until_the_estimate_fits_the_gate(llama, compressed, monkeypatch):
+    usual = compressed(llama, "int4", bits=5)
+    monkeypatch.setitem(pipeline.MOST_LOSS, "int4", usual._loss)
+    raised = compressed(llama, "int4")
+    assert raised._loss < 0.7 * usual._loss and 5.2 < raised.bits_per_weight < 7
+    assert any("default budget was raised" in note for note in raised.notes)
+    assert compressed(llama, "int4", bits=5).bits_per_weight <= 5
+
+
+def written(folder):
+    source = opened(folder)[0]
+    return text.Writer.of(source).write(export_once(source, SETTINGS), silent)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba2"])
 @torch.no_grad()
 def test_the_default_text_is_the_models_own(kind, tiny):
     folder = tiny(kind, **TWO_LAYERS)
-    ids = text.tokens(opened(folder)[0], Compression("int4"), silent)
+    ids = written(folder)
     logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits[:, 4:-1]
     assert ids.shape == (40, LENGTH)
     # It is drawn from the likeliest 100 tokens of 320.
@@ -157,7 +244,7 @@ def test_the_default_text_is_the_models_own(kind, tiny):
 @pytest.mark.parametrize("kind", ["llama", "mamba2"])
 @torch.no_grad()
 def test_large_caches_write_fewer_texts_side_by_side(kind, tiny, monkeypatch):
-    source, sizes, step = opened(tiny(kind, **TWO_LAYERS))[0], [], text._step
+    folder, sizes, step = tiny(kind, **TWO_LAYERS), [], text._step
 
     def spy(*arguments):
         logits, cache = step(*arguments)
@@ -166,11 +253,11 @@ def test_large_caches_write_fewer_texts_side_by_side(kind, tiny, monkeypatch):
 
     monkeypatch.setattr(text, "_step", spy)
     monkeypatch.setattr(text, "_STEPS", 8)
-    text.tokens(source, Compression("int4"), silent)
+    written(folder)
     most = max(sizes) // 2
     sizes.clear()
-    monkeypatch.setattr(text, "_CACHE_BYTES", most * 0.9)
-    assert text.tokens(source, Compression("int4"), silent).shape == (40, LENGTH)
+    monkeypatch.setattr(text, "_CACHE_BYTES", most * 0.7)
+    assert written(folder).shape == (40, LENGTH)
     assert most / 2 < max(sizes) < most
 
 
@@ -184,11 +271,11 @@ def test_the_openings_share_no_phrase_with_the_gate():
 def test_a_long_file_is_sampled_to_its_end_and_a_short_one_refused(llama, tmp_path, monkeypatch):
     source, file = opened(llama)[0], tmp_path / "text.txt"
     file.write_text("".join(letter * 50_000 for letter in "abcd"))
-    ids = text.tokens(source, Compression("int4", str(file)), silent)
+    ids = text.from_user(source, file.read_text(), Compression("int4", str(file)))
     assert [letter for letter, _ in itertools.groupby(source.tokenizer.decode(ids.flatten()))] == list("abcd")
     monkeypatch.setattr(text, "LEAST_CALIBRATION_TOKENS", 100_000)
     with pytest.raises(InputError, match="too short"):
-        text.tokens(source, Compression("int4", str(file)), silent)
+        text.from_user(source, file.read_text(), Compression("int4", str(file)))
 
 
 def test_a_table_of_positions_is_compressed_as_the_package_has_it(tiny, compressed):

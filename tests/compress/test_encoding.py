@@ -1,6 +1,7 @@
 """One tensor: its op is what coremltools would write, and its values are better than coremltools would choose."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import coremltools as ct
 import numpy as np
@@ -17,9 +18,11 @@ from coremltools.proto import MIL_pb2
 
 from convert_cli.assemble.blob_writer import BlobWriter
 from convert_cli.assemble.compressed_weights import CompressedWeight
-from convert_cli.compress import encoding, gptq
+from convert_cli.compress import encoding
+from convert_cli.compress import usage as usages
+from convert_cli.compress.compressed_tensor import CompressedTensor
 from convert_cli.compress.storage import Layout
-from convert_cli.compress.usage import Usage
+from convert_cli.compress.usage import Tally, Usage
 from convert_cli.errors import ConversionError, InputError
 
 KINDS = [(name, ios) for name in ("int8", "int4", "lut6", "lut4") for ios in (16, 18) if (name, ios) != ("int4", 16)]
@@ -29,11 +32,22 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def usage_of(inputs, gradient):
+    tally = Tally(torch.zeros(gradient.shape[1]))
+    tally.add_product(inputs, gradient)
+    return Usage.read(tally.stored(len(inputs)))
+
+
 @pytest.fixture
 def encode(tmp_path):
-    def trial(weight, name, ios=18, dtype=torch.float16, usage=None, **options):
-        layout = Layout(name, tuple(weight.shape), ios, dtype)
-        return encoding.Encoder("w", weight, usage, lambda count: None).encode(layout, tmp_path / name, **options)
+    def trial(weight, name, ios=18, dtype=torch.float16, usage=None, block=32):
+        layout, encoder = (
+            Layout(name, tuple(weight.shape), ios, dtype, block),
+            encoding.Encoder("w", weight, lambda _: usage),
+        )
+        files = {operand: tmp_path / f"{name}.{operand}" for operand in layout.operands}
+        packed = CompressedTensor(layout, encoder.encode(layout, files, lambda count: None), files)
+        return SimpleNamespace(packed=packed, error=packed.error, estimate=lambda: encoder.estimates([layout])[1][0])
 
     return trial
 
@@ -123,16 +137,51 @@ def test_palettes_come_close_to_the_exact_k_means_despite_outliers(bits, encode)
     assert encode(weight, f"lut{bits}").error < 1.1 * least
 
 
-@pytest.mark.parametrize(("name", "ios"), KINDS)
-def test_calibration_halves_the_error_on_inputs_it_has_not_seen(name, ios, encode, monkeypatch):
+def loss(trial, weight, inputs, gradient):
+    return float(((inputs @ (decoded(trial.packed) - weight).T) * gradient).sum(1).square().mean() / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "ios", "block"), [(*kind, 32) for kind in KINDS] + [("int4", 18, 16), ("int4", 18, 64)]
+)
+def test_calibration_halves_the_error_on_inputs_it_has_not_seen(name, ios, block, encode, monkeypatch):
     monkeypatch.setattr(encoding, "_GPTQ_ELEMENTS", 16 * 320)
     inputs = normal(1500, 24, seed=1) @ normal(24, 320, seed=2) + normal(1500, 320, seed=3)
-    weight, usage = normal(32, 320), Usage(inputs[:1000], inputs[1000:], torch.full((32,), 1 / 32))
-    plain = encode(weight, name, ios, usage=usage, is_calibrated=False)
-    trial = encode(weight, name, ios, usage=usage)
-    loss = ((decoded(trial.packed) - weight) @ usage.held_out.T).square().sum() / 32
-    assert trial.loss == pytest.approx(float(loss), rel=1e-3)
-    assert trial.loss < plain.loss / 2
+    weight, gradient = normal(32, 320), normal(1500, 32, seed=4)
+    plain = loss(encode(weight, name, ios, block=block), weight, inputs[1000:], gradient[1000:])
+    trial = encode(weight, name, ios, usage=usage_of(inputs[:1000], gradient[:1000]), block=block)
+    calibrated = loss(trial, weight, inputs[1000:], gradient[1000:])
+    assert calibrated < plain / 2
+    # The estimate includes the damping, which is large beside these inputs' small directions.
+    assert 1 < trial.estimate() / calibrated < 4
+
+
+@pytest.mark.parametrize("name", ["int4", "lut4", "int8"])
+def test_rows_make_up_for_each_other_where_their_gradients_are_related(name, encode, monkeypatch):
+    monkeypatch.setattr(encoding, "_GPTQ_ROWS", 128)
+    weight, inputs = normal(192, 96), normal(1000, 96, seed=1)
+    gradient = normal(1000, 6, seed=2) @ normal(6, 192, seed=3)
+    usage = usage_of(inputs[:500], gradient[:500])
+    both, columns_only = (
+        loss(encode(weight, name, usage=one), weight, inputs[500:], gradient[500:])
+        for one in (usage, dataclasses.replace(usage, bands=None))
+    )
+    assert both < columns_only / 2
+
+
+def test_one_huge_token_does_not_drown_the_others(encode):
+    inputs, gradient, weight = (
+        normal(1500, 24, seed=1) @ normal(24, 320, seed=2),
+        normal(1500, 32, seed=4),
+        normal(32, 320),
+    )
+    with_sink = torch.cat([1000 * normal(1, 320, seed=5), inputs[1:1000]])
+    first, second = (
+        loss(encode(weight, "int4", usage=usage_of(seen, gradient[:1000])), weight, inputs[1000:], gradient[1000:])
+        for seen in (inputs[:1000], with_sink)
+    )
+    plain = loss(encode(weight, "int4"), weight, inputs[1000:], gradient[1000:])
+    assert first < second < plain / 2
 
 
 def on_grid(scales):
@@ -146,7 +195,7 @@ def on_grid(scales):
 @pytest.mark.parametrize("is_calibrated", [False, True])
 def test_weights_on_a_grid_are_kept_exactly(blocks, is_calibrated, encode):
     weight = on_grid((normal(32, blocks, 1, seed=1) / 50).half().float())
-    usage = Usage(normal(200, 128), normal(20, 128), torch.full((32,), 1 / 32)) if is_calibrated else None
+    usage = usage_of(normal(200, 128), normal(200, 32)) if is_calibrated else None
     assert torch.equal(decoded(encode(weight, "int4", usage=usage).packed), weight.half().float())
 
 
@@ -165,11 +214,14 @@ def test_weights_that_fit_a_palette_are_kept_exactly(encode):
 def test_empty_rows_idle_inputs_and_tiny_weights_come_through(name, ios, encode):
     weight, inputs = normal(48, 64) * 2e-5, normal(100, 64)
     weight[:16], inputs[:, :9] = 0, 0
-    usage = Usage(inputs, inputs, torch.eye(48)[20])
+    usage = usage_of(inputs, torch.eye(48)[20].expand(100, 48))
     packed = encode(weight, name, ios, usage=usage).packed
     assert packed.error < (0.35 if packed.layout.bits == 4 else 0.1)
     assert "scales" not in packed.files or (packed.array("scales") > 0).all()
-    assert encode(torch.zeros(48, 64), name, ios, usage=dataclasses.replace(usage, samples=inputs * 0)).error == 0
+    assert (
+        encode(torch.zeros(48, 64), name, ios, usage=dataclasses.replace(usage, moments=[torch.zeros(64, 64)])).error
+        == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,12 +234,11 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(value, error, message, encode
         encode(weight, "int8")
 
 
-def test_a_wide_matrix_feeds_its_errors_back_within_sets_of_columns(monkeypatch):
-    torch.manual_seed(0)
-    samples, rows = torch.randn(600, 8) @ torch.randn(8, 100), torch.randn(50, 100)
-    monkeypatch.setattr(gptq, "_MOMENT_ELEMENTS", 3500)
-    fed = gptq.GPTQ(samples)
-    assert sum(columns._shares.numel() for columns in fed._sets) <= 3500
-    aims = fed.aim(rows, lambda column, target: target.round())
-    ours, plain = (((values.round() - rows) @ samples.T).square().sum() for values in (aims, rows))
+@pytest.mark.parametrize("tokens", [600, 24], ids=["from a second moment", "from a few samples"])
+def test_a_wide_matrix_feeds_its_errors_back_within_sets_of_columns(tokens, encode, monkeypatch):
+    monkeypatch.setattr(usages, "WIDEST_MOMENT", 128)
+    inputs, gradient, weight = normal(tokens, 12) @ normal(12, 352, seed=1), normal(tokens, 48, seed=2), normal(48, 352)
+    usage = usage_of(inputs, gradient)
+    assert [len(moment) for moment in usage.moments] == [128, 128, 96]
+    ours, plain = (loss(encode(weight, "int4", usage=one), weight, inputs, gradient) for one in (usage, None))
     assert ours < plain / 2
