@@ -79,7 +79,7 @@ def ours(source: Source, name: str, option: str, scratch: Path) -> tuple[float, 
     planner, is_calibrated = Planner(source, settings, None, silent), option != "uncalibrated"
     bits = float(option) if option and is_calibrated else None
     compression = Compression(name, None if is_calibrated else "none", bits)
-    result = compress(source, planner.plan, compression, settings, scratch, silent)
+    result = compress(source, planner.plan(settings), compression, settings, scratch, silent)
     return result.bits_per_weight, (result.tensors, inventory.weights_of(planner.plan(settings)))
 
 
@@ -157,7 +157,7 @@ def importance(source: Source, model: Any) -> dict[str, torch.Tensor]:
     for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
         linear.register_forward_pre_hook(record)
     with tempfile.TemporaryDirectory() as scratch:
-        written = calibration.Calibrated(source, Compression("int4"), Settings(), cache.Results(Path(scratch)), silent)
+        written = calibration.Calibrated(source, None, Settings(), cache.Results(Path(scratch)), silent)
     for ids in written.ids.split(2):
         model(ids, use_cache=False)
     return sums

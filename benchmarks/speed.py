@@ -31,7 +31,9 @@ def measure(*arguments, statuses=(0,)):
     """The kernel's peak counts mapped pages, and the children that the process waited for."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=errors)
+        # Kept calibration results would flatter every run but the first.
+        variables = os.environ | {"COREML_CONVERT_CACHE_GB": "0"}
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=errors, env=variables)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
         for stream in (output, errors):

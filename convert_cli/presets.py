@@ -7,16 +7,11 @@ import tomllib
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from convert_cli.compress.options import (
-    MOST_CALIBRATION_BYTES,
-    NO_CALIBRATION,
-    Compression,
-    calibration_text,
-    check_target,
-)
+from convert_cli.compress.options import NO_CALIBRATION, Compression, check_length, check_target, read_calibration
 from convert_cli.errors import InputError
 from convert_cli.parity import prompts
 from convert_cli.settings import MOST_TOKENS, NO_BASE, GateOptions, Settings, names
@@ -61,6 +56,11 @@ class Request:
         models = (self.model, self.source.get("base"), self.source.get("tokenizer"))
         return [path for path in (*models, self.gate.prompts, self.tuning.get("calibration")) if path]
 
+    @cached_property
+    def calibration_text(self) -> str | None:
+        """It is read once, so that every stage sees the same text, and so that it may come from a pipe."""
+        return read_calibration(self.tuning.get("calibration"))
+
     def compression(self, settings: Settings) -> Compression:
         tuning = self.tuning if self.budget_format in (None, settings.weights) else self.tuning | {"bits": None}
         return Compression(str(settings.weights), **tuning)
@@ -70,12 +70,12 @@ class Request:
         compressed = [settings for settings in variants if settings.weights]
         if self.tuning.keys() - {"calibration"} and not compressed and not self.settings.weights:
             raise InputError("--bits and --tensor-format belong to compression.", "Choose a format, as with --weights.")
-        if not compressed and (file := self.tuning.get("calibration", NO_CALIBRATION)) != NO_CALIBRATION:
-            read_text(Path(str(file)), MOST_CALIBRATION_BYTES)
         for settings in compressed:
             check_target(self.compression(settings), settings.ios)
-        if compressed and (text := calibration_text(self.compression(compressed[0]))) and probed is not None:
-            prompts.check_held_out(probed, text)
+        if (text := self.calibration_text) is not None and compressed:
+            check_length(self.compression(compressed[0]), text)
+            if probed is not None:
+                prompts.check_held_out(probed, text)
 
 
 def shipped() -> dict[str, Path]:

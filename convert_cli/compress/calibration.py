@@ -12,7 +12,6 @@ from torch.fx import Graph
 from convert_cli import tasks
 from convert_cli.compress import cache, inventory, sensitivity, text
 from convert_cli.compress.derivation import derivation
-from convert_cli.compress.options import Compression, calibration_text
 from convert_cli.compress.usage import Usage
 from convert_cli.errors import ConversionError, Error
 from convert_cli.export import pipeline as exporting
@@ -26,13 +25,13 @@ from convert_cli.source.model import Source
 
 class Calibrated:
     def __init__(
-        self, source: Source, compression: Compression, settings: Settings, results: cache.Results, progress: Progress
+        self, source: Source, given: str | None, settings: Settings, results: cache.Results, progress: Progress
     ) -> None:
+        """`given` is the user's text."""
         self._results, self._progress = results, progress
         with _explained():
-            given = calibration_text(compression)
             own = tasks.of(settings).calibration(source, given)
-            ids = own.ids if own else None if given is None else text.from_user(source, given, compression)
+            ids = own.ids if own else None if given is None else text.from_user(source, given)
             length = text.length(source) if ids is None else ids.shape[1]
             progress("Preparing to calibrate")
             self._graph = export(source, Settings(length=length, purpose=settings.purpose if own else GENERATION))

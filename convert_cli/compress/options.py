@@ -63,19 +63,19 @@ def check_target(compression: Compression, ios: int) -> None:
             )
 
 
-def calibration_text(compression: Compression) -> str | None:
-    """The user's text, if a file is named. Call it early: it refuses a file that cannot serve."""
-    if compression.calibration in (None, NO_CALIBRATION):
-        return None
-    text = read_text(Path(str(compression.calibration)), MOST_CALIBRATION_BYTES)
-    # No token is shorter than a byte.
+def read_calibration(name: str | None) -> str | None:
+    """The user's text, if a file is named."""
+    return None if name in (None, NO_CALIBRATION) else read_text(Path(str(name)), MOST_CALIBRATION_BYTES)
+
+
+def check_length(compression: Compression, text: str) -> None:
+    """A quick refusal, before the text is tokenised: no token is shorter than a byte."""
     if len(text.strip().encode()) < LEAST_CALIBRATION_TOKENS:
-        raise too_short(compression)
-    return text
+        raise too_short(str(compression.calibration))
 
 
-def too_short(compression: Compression) -> InputError:
+def too_short(name: str) -> InputError:
     return InputError(
-        f"{compression.calibration} is too short to calibrate on.",
+        f"{name} is too short to calibrate on.",
         f"Give at least {LEAST_CALIBRATION_TOKENS} tokens of text, or leave --calibration out.",
     )

@@ -5,7 +5,7 @@ import math
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -54,16 +54,17 @@ class Compressed:
 @torch.no_grad()
 def compress(
     source: Source,
-    plan_for: Callable[[Settings], Plan],
+    plan: Plan,
     compression: Compression,
     settings: Settings,
     scratch: Path,
     progress: Progress,
+    user_text: str | None = None,
 ) -> Compressed:
-    """Compresses the weights of `plan_for(settings)`."""
+    """`user_text` is what the file that `compression` names holds."""
     check_target(compression, settings.ios)
     scratch.mkdir(parents=True, exist_ok=True)
-    return _Job(plan_for(settings), compression, settings, progress).run(source, Path(tempfile.mkdtemp(dir=scratch)))
+    return _Job(plan, compression, settings, progress).run(source, user_text, Path(tempfile.mkdtemp(dir=scratch)))
 
 
 class _Job:
@@ -84,12 +85,12 @@ class _Job:
         self._other_bytes = (sum(node.meta["val"].numel() for node in nodes) - self._total) * self._dtype.itemsize
         self._calibrated: Calibrated | None = None
 
-    def run(self, source: Source, folder: Path) -> Compressed:
+    def run(self, source: Source, user_text: str | None, folder: Path) -> Compressed:
         compression, needed = self._compression, self._needed_bytes()
         disk.check_room(folder, needed)
         self._results = cache.Results(folder, needed)
         if compression.is_calibrated:
-            self._calibrated = Calibrated(source, compression, self._settings, self._results, self._progress)
+            self._calibrated = Calibrated(source, user_text, self._settings, self._results, self._progress)
         estimates = {entry.path: self._estimates(entry) for entry in self._entries if self._layouts[entry.path]}
         unmeasured = [path for path, (_, losses) in estimates.items() if losses is None]
         menu = self._menu(estimates)

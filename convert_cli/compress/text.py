@@ -13,9 +13,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from convert_cli.compress import calibration_prompts, products
-from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, Compression, too_short
+from convert_cli.compress.options import LEAST_CALIBRATION_TOKENS, too_short
 from convert_cli.export.scans import SCAN
 from convert_cli.export.step import cache_argument
+from convert_cli.precision.text import excerpts
 from convert_cli.progress import Progress
 from convert_cli.source import configuration, deferred
 from convert_cli.source.model import Source
@@ -31,17 +32,18 @@ _STEPS = 64
 # The texts are written in several batches if their caches together would take more than this.
 _CACHE_BYTES = 1_500_000_000
 _CANDIDATES = 100
-_EXCERPT_CHARACTERS = 1024
+_EXCERPTS, _EXCERPT_CHARACTERS = 64, 1024
 
 
 def length(source: Source) -> int:
     return min(_LENGTH, configuration.position_limit(source.config) or _LENGTH)
 
 
-def from_user(source: Source, text: str, compression: Compression) -> Tensor:
-    stream = [token for part in _excerpts(text) for token in source.tokenizer.encode(part, add_special_tokens=False)]
+def from_user(source: Source, text: str) -> Tensor:
+    parts = excerpts(text, _EXCERPTS, _EXCERPT_CHARACTERS)
+    stream = [token for part in parts for token in source.tokenizer.encode(part, add_special_tokens=False)]
     if len(stream) < LEAST_CALIBRATION_TOKENS:
-        raise too_short(compression)
+        raise too_short("The calibration text")
     return _sequences(stream, _start(source), length(source))
 
 
@@ -88,14 +90,6 @@ def _sequences(stream: list[int], start: list[int], length: int) -> Tensor:
     count, most = len(stream) // width, min(len(stream) // width, TOKENS // length)
     firsts = (number * count // most * width for number in range(most))
     return torch.tensor([start + stream[first : first + width] for first in firsts])
-
-
-def _excerpts(text: str) -> list[str]:
-    """A long text is sampled from end to end, and most of it is never tokenised."""
-    step = max(_EXCERPT_CHARACTERS, len(text) // 64)
-    if step < 2 * _EXCERPT_CHARACTERS:
-        return [text]
-    return [text[first : first + _EXCERPT_CHARACTERS] for first in range(0, len(text), step)]
 
 
 def _prompts(source: Source, start: list[int], steps: int) -> list[list[int]]:

@@ -67,7 +67,7 @@ class Build:
         self.settings, self.notes = task.settings, (*self.source.notes, *task.notes(request.settings))
         self._checker = None if prompts is None else Checker(self.source, task, prompts, request.gate, progress)
         disk.check_room(folder, _least_bytes(task.load(self.source), self.settings))
-        self._planner = Planner(self.source, self.settings, request.tuning.get("calibration"), progress)
+        self._planner = Planner(self.source, self.settings, request.calibration_text, progress)
         # The export comes first, because it is quick and may refuse the model.
         graphs = [self._planner.graph(self.settings, function) for function in task.interface.functions]
         for name, own in task.companions.items():
@@ -96,6 +96,7 @@ class Build:
                     weight_errors={name: weight.error for name, weight in packed.items()},
                     repairs=planner.repairs(settings),
                     routers=planner.routers(settings),
+                    stream_is_rotated=planner.stream_is_rotated(settings),
                 )
                 backend.write(path, lowered, packed, metadata, self._progress)
             if task.takes_text:
@@ -121,7 +122,8 @@ class Build:
         # Calibration and the user's choices are about the model that reads text.
         is_tuned = tasks.of(settings).takes_text
         compression = self._request.compression(settings) if is_tuned else Compression(settings.weights, NO_CALIBRATION)
-        return compress(self.source, planner.plan, compression, settings, scratch, self._progress)
+        plan, text = planner.plan(settings), self._request.calibration_text
+        return compress(self.source, plan, compression, settings, scratch, self._progress, text)
 
 
 def _least_bytes(model: Any, settings: Settings) -> int:

@@ -1,14 +1,14 @@
 """Exports a model, measures its ranges and plans its graphs, doing each once for all the packages that need it."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.fx import Graph
 
 from convert_cli import backends, tasks
-from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
+from convert_cli.compress import rotation
+from convert_cli.compress.options import ROTATED_FORMATS
 from convert_cli.errors import ConversionError
 from convert_cli.export import pipeline as exporting
 from convert_cli.export import routers
@@ -19,17 +19,15 @@ from convert_cli.progress import Progress
 from convert_cli.repairs import Repair
 from convert_cli.settings import Settings
 from convert_cli.source.model import Source
-from convert_cli.textfile import read_text
 
 
 class Planner:
     def __init__(self, source: Source, settings: Settings, calibration: str | None, progress: Progress) -> None:
-        """`settings` gives the form of the packages, and `calibration` names a file of text to measure on as well."""
+        """`settings` gives the form of the packages, and `calibration` is text to measure on as well."""
         self._source, self._settings, self._progress = source, settings, progress
-        has_text = calibration not in (None, NO_CALIBRATION)
-        self._text = read_text(Path(str(calibration)), MOST_CALIBRATION_BYTES) if has_text else ""
+        self._text = calibration or ""
         self._graphs: dict[Any, Graph] = {}
-        self._plans: dict[Any, tuple[exporting.Plan, tuple[Repair, ...]]] = {}
+        self._plans: dict[Any, tuple[exporting.Plan, tuple[Repair, ...], bool]] = {}
         self.companions = {
             name: Planner(source, own, None, progress) for name, own in tasks.of(settings).companions.items()
         }
@@ -58,17 +56,24 @@ class Planner:
     def routers(self, settings: Settings) -> tuple[str, ...]:
         return routers.find(self.graph(settings))
 
-    def _planned(self, settings: Settings, function: str | None) -> tuple[exporting.Plan, tuple[Repair, ...]]:
+    def stream_is_rotated(self, settings: Settings) -> bool:
+        first, *others = (self._planned(settings, name)[2] for name in tasks.of(settings).interface.functions)
+        if any(other != first for other in others):
+            raise ConversionError("The static functions cannot share their compressed weights.", "Leave out --static.")
+        return first
+
+    def _planned(self, settings: Settings, function: str | None) -> tuple[exporting.Plan, tuple[Repair, ...], bool]:
         graph = self.graph(settings, function)
-        if (key := (graph, settings.precision)) not in self._plans:
+        rotates, for_neural_engine = settings.weights in ROTATED_FORMATS, tasks.of(settings).interface.for_neural_engine
+        if (key := (graph, settings.precision, rotates)) not in self._plans:
             repaired = self._repaired(graph, settings)
+            is_rotated = rotates and rotation.rewrite(repaired.graph, adds_products=not for_neural_engine)
             most_weights = backends.of(self._settings).most_weights(self._settings)
-            # The plan for calibration must have the same matrices, so this too goes by the packages' form.
-            most_rows = LONGEST_AXIS if tasks.of(self._settings).interface.for_neural_engine else None
+            most_rows = LONGEST_AXIS if for_neural_engine else None
             plan = exporting.plan(
                 repaired.graph, tasks.of(settings).interface, function, most_weights, repaired.stream_scale, most_rows
             )
-            self._plans[key] = plan, repaired.repairs
+            self._plans[key] = plan, repaired.repairs, is_rotated
         return self._plans[key]
 
     def _repaired(self, graph: Graph, settings: Settings) -> Repaired:

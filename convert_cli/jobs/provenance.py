@@ -9,7 +9,6 @@ from typing import Any
 import transformers
 
 from convert_cli import tasks
-from convert_cli.compress.options import MOST_CALIBRATION_BYTES, NO_CALIBRATION
 from convert_cli.jobs import credits, opening, outputs
 from convert_cli.package import filenames
 from convert_cli.package.metadata import Metadata
@@ -20,7 +19,6 @@ from convert_cli.presets import Request
 from convert_cli.report import card
 from convert_cli.settings import Settings
 from convert_cli.source.model import Source
-from convert_cli.textfile import read_text
 
 
 def describe(source: Source, request: Request, settings: Settings, home: Path) -> Metadata:
@@ -53,7 +51,6 @@ def _recipe(request: Request, settings: Settings) -> dict[str, Any]:
     if settings.weights:
         compression = request.compression(settings)
         recipe = dataclasses.asdict(compression) | {"weights": None, "bits": compression.budget}
-    if recipe["calibration"] not in (None, NO_CALIBRATION):
-        text = read_text(Path(recipe["calibration"]), MOST_CALIBRATION_BYTES)
+    if (text := request.calibration_text) is not None:
         recipe["calibration"] = f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
     return {name: value for name, value in recipe.items() if value} | {"transformers": transformers.__version__}

@@ -48,7 +48,7 @@ def check(
     settings = bundle.metadata.settings
     is_compressed = reference.quantised is not None or (history == "foreign" and settings.weights is not None)
     # The user's limits are those on a compressed package's loss, and otherwise those on rounding.
-    limits = defaults.chosen(settings, options, is_compressed)
+    limits = defaults.chosen(bundle.metadata, options, is_compressed)
     runtime = backends.of(settings).run(bundle, options)
     if isinstance(bundle, foreign.ForeignBundle):
         runtime, limits = ForeignRuntime(runtime, bundle.interface), bundle.interface.applicable(limits)

@@ -72,12 +72,15 @@ def built_in(tokenizer: Any, vocabulary: int, outliers: Sequence[int]) -> list[l
     return [text for text in (*texts, rest) if text]
 
 
+def excerpts(text: str, count: int, characters: int) -> list[str]:
+    """A long text is sampled from end to end, so that most of it is never tokenised."""
+    return [text[start : start + characters] for start in _evenly(range(0, len(text), characters), count)]
+
+
 def from_user(tokenizer: Any, vocabulary: int, text: str) -> list[list[int]]:
-    """A long text is sampled from end to end, and most of it is never tokenised."""
-    starts = _evenly(range(0, len(text), _EXCERPT_CHARACTERS), 32)
-    excerpts = [tokenizer.encode(text[start : start + _EXCERPT_CHARACTERS]) for start in starts]
-    most = _USER_TOKENS // max(1, len(excerpts)) if sum(map(len, excerpts)) > _USER_TOKENS else None
-    return [[token for token in excerpt[:most] if token < vocabulary] for excerpt in excerpts]
+    parts = [tokenizer.encode(excerpt) for excerpt in excerpts(text, 32, _EXCERPT_CHARACTERS)]
+    most = _USER_TOKENS // max(1, len(parts)) if sum(map(len, parts)) > _USER_TOKENS else None
+    return [[token for token in part[:most] if token < vocabulary] for part in parts]
 
 
 def packed(texts: Iterable[Sequence[int]], length: int) -> Iterator[PackedCall]:

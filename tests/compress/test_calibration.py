@@ -80,8 +80,9 @@ def opened(folder, most_weights=None, rotates=False):
 
 @pytest.fixture
 def compressed(tmp_path):
-    def run(folder, *options, settings=SETTINGS, progress=silent, **named):
-        return compress(*opened(folder), Compression(*options, **named), settings, tmp_path, progress)
+    def run(folder, *options, settings=SETTINGS, progress=silent, text=None, **named):
+        source, plan_for = opened(folder)
+        return compress(source, plan_for(settings), Compression(*options, **named), settings, tmp_path, progress, text)
 
     return run
 
@@ -119,7 +120,7 @@ def test_measured_losses_predict_the_kl_of_the_model_itself(kind, changes, most_
     folder, generator = tiny(kind, **changes), torch.Generator().manual_seed(0)
     source, plan_for = opened(folder, most_weights, rotates=True)
     model = AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS).double()
-    calibrated = calibration.Calibrated(source, Compression("int4"), SETTINGS, cache.Results(tmp_path), silent)
+    calibrated = calibration.Calibrated(source, None, SETTINGS, cache.Results(tmp_path), silent)
     parts = inventory.matrices(inventory.weights_of(plan_for(SETTINGS)))
     matrices = [path for path, weight in model.named_parameters() if inventory.is_matrix(weight)]
     stacks = [path for path in matrices if model.get_parameter(path).dim() == 3]
@@ -164,8 +165,7 @@ def test_the_same_options_give_the_same_bytes_and_a_file_gives_others(llama, com
     assert {packed.format for packed in first.tensors.values()} <= {"lut4", "lut6", "int8"}
     done, total = zip(*(report[1:] for report in reports if report[0] == "Compressing weights"), strict=True)
     assert list(done) == sorted(done) and set(total) == {done[-1]}
-    (tmp_path / "text.txt").write_text(" ".join(map(str, range(400))))
-    assert stored(first) != stored(compressed(llama, "lut4", str(tmp_path / "text.txt"), 4.75))
+    assert stored(first) != stored(compressed(llama, "lut4", "text.txt", 4.75, text=" ".join(map(str, range(400)))))
     assert not (tmp_path / "cache").exists()
 
 
@@ -268,14 +268,13 @@ def test_the_openings_share_no_phrase_with_the_gate():
         assert not any(" ".join(words[at : at + 4]) in gate for at in range(max(1, len(words) - 3))), prompt
 
 
-def test_a_long_file_is_sampled_to_its_end_and_a_short_one_refused(llama, tmp_path, monkeypatch):
-    source, file = opened(llama)[0], tmp_path / "text.txt"
-    file.write_text("".join(letter * 50_000 for letter in "abcd"))
-    ids = text.from_user(source, file.read_text(), Compression("int4", str(file)))
+def test_a_long_file_is_sampled_to_its_end_and_a_short_one_refused(llama, monkeypatch):
+    source, long = opened(llama)[0], "".join(letter * 50_000 for letter in "abcd")
+    ids = text.from_user(source, long)
     assert [letter for letter, _ in itertools.groupby(source.tokenizer.decode(ids.flatten()))] == list("abcd")
     monkeypatch.setattr(text, "LEAST_CALIBRATION_TOKENS", 100_000)
     with pytest.raises(InputError, match="too short"):
-        text.from_user(source, file.read_text(), Compression("int4", str(file)))
+        text.from_user(source, long)
 
 
 def test_a_table_of_positions_is_compressed_as_the_package_has_it(tiny, compressed):

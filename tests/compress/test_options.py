@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from convert_cli.compress import options
-from convert_cli.compress.options import Compression, calibration_text, check_target
+from convert_cli.compress.options import Compression, check_length, check_target, read_calibration
 from convert_cli.errors import InputError
 from convert_cli.settings import WEIGHT_FORMATS
 
@@ -59,7 +59,7 @@ def test_a_calibration_file_that_cannot_serve_is_refused(content, message, tmp_p
     if content:
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        calibration_text(Compression("int4", str(tmp_path / "text")))
+        check_length(Compression("int4", "text"), read_calibration(str(tmp_path / "text")))
 
 
 def test_the_options_import_without_torch():

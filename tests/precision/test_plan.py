@@ -85,9 +85,8 @@ def test_gains_bound_the_stream_beyond_what_any_measured_token_reaches(tmp_path)
 def test_calibration_text_reaches_a_token_that_the_built_in_text_misses(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "built_in", lambda *args: [[5, 6, 7]])
     folder = hot_spots.write("rare_token", tmp_path / "model")
-    (tmp_path / "mine.txt").write_text(f"a {hot_spots.RARE}")
     assert planner(folder).repairs(SHORT) == ()
-    assert "scale stream" in {repair.kind for repair in planner(folder, str(tmp_path / "mine.txt")).repairs(SHORT)}
+    assert "scale stream" in {repair.kind for repair in planner(folder, f"a {hot_spots.RARE}").repairs(SHORT)}
 
 
 @pytest.mark.parametrize(("peak", "kinds"), [(8000.0, []), (9000.0, ["saturate"]), (40_000.0, ["fp32"])])
