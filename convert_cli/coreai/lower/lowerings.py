@@ -1,5 +1,9 @@
-"""Lowers the ops that Apple's converter lacks, or cannot lower with flexible sizes. Each takes its op's arguments."""
+"""Lowers the ops that Apple's converter lacks, or cannot lower with flexible sizes.
 
+Each takes its op's arguments. One that returns `NotImplemented` leaves that call to Apple's converter.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,6 +78,26 @@ def normalize(x: Value, dims: list[int], eps: float) -> Value:
 @lowers(MAGNITUDE)
 def magnitude(x: Value, dims: list[int], eps: float) -> Value:
     return ops.sqrt(composites.mean_square(cast(x, "f32"), dims, eps))
+
+
+@lowers(aten.std.correction)
+def std(x: Value, dim: list[int], *, correction: float | None = None, keepdim: bool = False) -> Value:
+    x, axes = cast(x, "f32"), [axis % x.type.rank for axis in dim]
+    count = math.prod(size(x, axis) for axis in axes)
+    variance = composites.mean_square(ops.broadcasting_sub(x, ops.reduce_mean(x, axes)), axes, 0.0)
+    result = ops.sqrt(ops.broadcasting_mul(variance, count / (count - (1 if correction is None else correction))))
+    return result if keepdim else ops.shrink_dims(result, axes)
+
+
+@lowers(aten.index_put.default)
+def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bool = False) -> Value:
+    """Only the filling of a mask with one number is done here."""
+    mask, *others = indices
+    if others or accumulate or mask is None or element(mask) != "i1" or new.type.rank:
+        return NotImplemented
+    if mask.type.rank < x.type.rank:
+        mask = ops.expand_dims(mask, list(range(mask.type.rank, x.type.rank)))
+    return ops.broadcasting_where(mask, cast(new, element(x)), x)
 
 
 @lowers(aten.softplus.default)

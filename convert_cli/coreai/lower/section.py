@@ -75,6 +75,8 @@ class Lowering:
             own = LOWERINGS.get(node.target)
             result = own(*args, **kwargs) if own else self._pools.lower(node, *args)
         else:
+            result = NotImplemented
+        if result is NotImplemented:
             result = self._by_apple(node, given, floats)
         if node.target is states.CORNER:
             return result
