@@ -44,5 +44,5 @@ def shortened(probe: Probe, windows: Sequence[int]) -> Probe | None:
 def skip(cache: Any, gap: Gap) -> None:
     """Extends one of transformers' caches across the gap."""
     places = torch.arange(gap.count) % gap.period - gap.period
-    for layer in (layer for layer in cache.layers if layer.is_initialized):
+    for layer in (layer for layer in cache.layers if layer.keys is not None):
         layer.update(layer.keys[:, :, places], layer.values[:, :, places])
