@@ -1,6 +1,7 @@
 """The gate runs a saved bundle on Apple's runtime. It passes each kind of model, and fails each kind of damage."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -106,3 +107,7 @@ def test_an_op_that_core_ai_lacks_is_refused_by_name(model, tmp_path, monkeypatc
     monkeypatch.setattr(internals, "torch_lowerings", lambda: known)
     with pytest.raises(convert_cli.ConversionError, match=r"no form of aten.silu.default in model.layers.\d.mlp"):
         convert_cli.convert(model, output=tmp_path / "a", target="ios27", context=6, verify=False)
+
+
+def test_a_stored_bundle_still_passes():
+    assert convert_cli.verify(Path(__file__).parents[1] / "stored" / "format-2" / "bundle").verdict == "pass"
