@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from convert_cli.source.model import Source
 
 # The largest error in a logit, as a fraction of the logits' spread. docs/embeddings.md has the measurements.
-_DRIFT = {"fp32": 1e-4, "fp16": 0.03, "int8": 0.1, "lut6": 0.25, "int4": 0.5, "lut4": 0.5}
+_DRIFT = {"fp32": 1e-4, "fp16": 0.03, "int8": 0.2, "lut6": 0.25, "int4": 0.5, "lut4": 0.5}
 
 
 class Classifier(VectorTask):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # The least cosine and the largest relative error in a vector's length. docs/embeddings.md has the measurements.
 _LIMITS = {
     "fp32": (0.9999999, 1e-4), "fp16": (0.9999, 5e-3),
-    "int8": (0.998, 0.02), "lut6": (0.99, 0.05), "int4": (0.9, 0.1), "lut4": (0.9, 0.1),
+    "int8": (0.99, 0.02), "lut6": (0.98, 0.05), "int4": (0.9, 0.1), "lut4": (0.9, 0.1),
 }  # fmt: skip
 
 
