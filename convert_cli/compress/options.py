@@ -16,8 +16,8 @@ UNCOMPRESSED = "fp16"
 NO_CALIBRATION = "none"
 
 CODE_BITS = {"int8": 8, "int4": 4, "lut6": 6, "lut4": 4}
-# The mean KL that the gate lets compression to each format cost.
-MOST_LOSS = {"int8": 0.02, "lut6": 0.05, "int4": 0.25, "lut4": 0.25}
+# The mean KL that the gate lets compression to each format cost: with calibration, and without.
+_MOST_LOSS = {"int8": (0.02, 0.02), "lut6": (0.03, 0.05), "int4": (0.15, 0.25), "lut4": (0.2, 0.25)}
 # For these formats the graph is rewritten first. int8 loses too little to need that.
 ROTATED_FORMATS = ("int4", "lut6", "lut4")
 _FIRST_IOS = {"int4": 18}
@@ -51,6 +51,10 @@ class Compression:
     @property
     def is_calibrated(self) -> bool:
         return self.weights != "int8" if self.calibration is None else self.calibration != NO_CALIBRATION
+
+
+def most_loss(weights: str, is_calibrated: bool) -> float:
+    return _MOST_LOSS[weights][not is_calibrated]
 
 
 def check_target(compression: Compression, ios: int) -> None:

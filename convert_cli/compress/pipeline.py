@@ -20,8 +20,8 @@ from convert_cli.compress.compressed_tensor import CompressedTensor
 from convert_cli.compress.derivation import derivation
 from convert_cli.compress.encoding import Encoder
 from convert_cli.compress.inventory import Entry
-from convert_cli.compress.options import MOST_LOSS, UNCOMPRESSED, Compression, check_target
-from convert_cli.compress.storage import BLOCKS, Layout
+from convert_cli.compress.options import UNCOMPRESSED, Compression, check_target, most_loss
+from convert_cli.compress.storage import BLOCKS, GROUPS, Layout
 from convert_cli.errors import InputError
 from convert_cli.export.pipeline import Plan
 from convert_cli.export.sections import model_path
@@ -32,6 +32,9 @@ from convert_cli.source.model import Source
 
 # A default budget is raised until the estimated loss is at most this share of the gate's limit.
 _SHARE_OF_LIMIT = 0.6
+# Without calibration, the KL for each unit of mean squared relative error. It is that of SmolLM2-135M, the most
+# sensitive model that was measured. A palette has no scales, so unless the matrix is rotated it loses far more.
+_BLIND_RATE, _UNROTATED_PALETTES = 55.0, 2.5
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class _Job:
         self._count = sum(tensor.numel() for forms in weights.values() for tensor in forms)
         self._total, self._done = sum(entry.tensor.numel() for entry in self._entries), 0
         self._other_bytes = (sum(node.meta["val"].numel() for node in nodes) - self._total) * self._dtype.itemsize
+        roots = [math.sqrt(entry.tensor.numel()) for entry in self._entries if entry.path not in self._head]
+        self._usual_root = statistics.fmean(roots or [1])
         self._calibrated: Calibrated | None = None
 
     def run(self, source: Source, user_text: str | None, folder: Path) -> Compressed:
@@ -94,7 +99,7 @@ class _Job:
         estimates = {entry.path: self._estimates(entry) for entry in self._entries if self._layouts[entry.path]}
         unmeasured = [path for path, (_, losses) in estimates.items() if losses is None]
         menu = self._menu(estimates)
-        bits = self._budget(menu, is_measured=len(unmeasured) < len(estimates))
+        bits = self._budget(menu)
         chosen, tensors, self._done = menu.choose(bits), {}, 0
         for entry in self._entries:
             for layout, choice in zip(self._layouts[entry.path], menu.choices[entry.path], strict=False):
@@ -106,12 +111,15 @@ class _Job:
         return Compressed(tensors, menu.bits(chosen), notes, menu, budget.total_loss(chosen))
 
     def _layouts_of(self, entry: Entry) -> Iterator[Layout]:
-        """From the smallest to the largest. A tensor that is pinned to int4, or lies on a grid, has the usual block."""
+        """From the smallest to the largest. A pinned tensor, or one on a grid, has the usual block or group."""
         layout = partial(Layout, shape=tuple(entry.tensor.shape), ios=self._settings.ios, dtype=self._dtype)
-        has_choice = len(entry.formats) > 1 and entry.path not in self._on_grid and entry.tensor.shape[-1] % 32 == 0
+        has_choice = len(entry.formats) > 1 and entry.path not in self._on_grid and self._settings.ios >= 18
+        rows, width = entry.tensor.shape[-2:]
         for name in entry.formats:
-            if name == "int4" and has_choice:
-                yield from (layout(name, wanted_block=size) for size in BLOCKS if entry.tensor.shape[-1] % size == 0)
+            if name == "int4" and has_choice and width % 32 == 0:
+                yield from (layout(name, wanted_block=size) for size in BLOCKS if width % size == 0)
+            elif name == "lut4" and has_choice and rows % 32 == 0:
+                yield from (layout(name, wanted_group=size) for size in GROUPS)
             elif name != UNCOMPRESSED:
                 yield layout(name)
 
@@ -134,12 +142,12 @@ class _Job:
             int(max(bits, self._compression.budget or 0) * self._count / 8) + usages * self._compression.is_calibrated
         )
 
-    def _budget(self, menu: budget.Menu, is_measured: bool) -> float | None:
+    def _budget(self, menu: budget.Menu) -> float | None:
         """A default budget grows if the model would fail the gate with it. The limits are those on a text's KL."""
         compression = self._compression
-        if compression.bits is not None or not is_measured or self._settings.purpose != GENERATION:
+        if compression.bits or compression.tensor_formats or self._settings.purpose != GENERATION:
             return compression.budget
-        most = _SHARE_OF_LIMIT * MOST_LOSS[compression.weights]
+        most = _SHARE_OF_LIMIT * most_loss(compression.weights, compression.is_calibrated)
         if budget.total_loss(menu.choose(compression.budget)) <= most:
             return compression.budget
         return menu.bits_for(most) or compression.budget
@@ -182,7 +190,7 @@ class _Job:
     def _menu(self, estimates: Mapping[str, tuple[list[float], list[float] | None]]) -> budget.Menu:
         # A tensor that calibration did not reach is taken to be as sensitive to relative error as the typical one.
         rates = [losses[0] / errors[0] for errors, losses in estimates.values() if losses and errors[0]]
-        rate, choices = statistics.median(rates) if rates else 1.0, {}
+        rate, choices = statistics.median(rates) if rates else _BLIND_RATE / max(1, len(estimates)), {}
         for entry in self._entries:
             errors, losses = estimates.get(entry.path, ([], []))
             losses = [self._weight(entry) * rate * error for error in errors] if losses is None else losses
@@ -192,10 +200,14 @@ class _Job:
         return budget.Menu(choices, self._other_bytes, self._count)
 
     def _weight(self, entry: Entry) -> float:
-        """No later layer damps an error in the head. It counts as much as all the others, or a quarter once rotated."""
-        if entry.path not in self._head:
-            return 1.0
-        return len(self._entries) / len(self._head) / (4 if derivation(entry.tensor).basis else 1)
+        """How much a relative error in a tensor counts where nothing was measured."""
+        is_rotated = derivation(entry.tensor).basis is not None
+        weight = 1.0 if is_rotated or not entry.formats[0].startswith("lut") else _UNROTATED_PALETTES
+        if entry.path in self._head:
+            # No later layer damps an error in the head. It counts as much as all the others, or a quarter if rotated.
+            return weight * len(self._entries) / len(self._head) / (4 if is_rotated else 1)
+        # A larger matrix matters more, but less than in proportion.
+        return weight * math.sqrt(entry.tensor.numel()) / self._usual_root
 
     def _notes(
         self, chosen: dict[str, budget.Choice], bits: float, allowed: float | None, unmeasured: list[str]
@@ -213,7 +225,7 @@ class _Job:
         if self._ambiguous:
             yield f"The model uses {_some(self._ambiguous)} in several forms: left uncompressed."
         if compression.weights.startswith("lut") and self._settings.ios < 18:
-            yield "Before iOS 18 a matrix has one palette. --target ios18 has one for each 16 rows, and loses less."
+            yield "Before iOS 18 a matrix has one palette. --target ios18 has one per group of rows, and loses less."
         if self._on_grid and compression.weights == "int4":
             yield f"Already on a 4-bit grid, and kept on it: {_some(self._on_grid)}."
         elif self._on_grid:

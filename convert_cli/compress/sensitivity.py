@@ -137,7 +137,8 @@ class Backpropagation:
     def _save(self, node: Node, numbers: range, values: Any) -> None:
         for number, value in zip(numbers, values, strict=True):
             # A view would be saved with all that it is a view of.
-            torch.save(value.clone() if isinstance(value, Tensor) else value, self._folder / f"{node.name}-{number}")
+            with (self._folder / f"{node.name}-{number}").open("wb") as file:
+                torch.save(value.clone() if isinstance(value, Tensor) else value, file)
 
     def _load(self, stage: Stage, numbers: range) -> dict[Node, Sequence[Any]]:
         return {node: [torch.load(self._folder / f"{node.name}-{at}") for at in numbers] for node in stage.inputs}

@@ -9,8 +9,9 @@ from convert_cli.compress.options import CODE_BITS
 
 # This many weights of a row share a scale, and this many rows share a palette.
 _BLOCK, _GROUP = 32, 16
-# The blocks among which the budget chooses for each int4 matrix.
-BLOCKS = (128, 64, 32, 16)
+# The blocks among which the budget chooses for each int4 matrix, and the groups for each lut4 one. Apple recommends at
+# most 32 rows to a palette.
+BLOCKS, GROUPS = (128, 64, 32, 16), (32, 16)
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Layout:
     # The dtype of the scales and palettes.
     dtype: torch.dtype
     wanted_block: int = _BLOCK
+    wanted_group: int = _GROUP
 
     @property
     def bits(self) -> int:
@@ -46,7 +48,7 @@ class Layout:
     @property
     def group(self) -> int:
         """How many rows share a palette, where the target has blocks."""
-        return _divisor(self.shape[-2], _GROUP)
+        return _divisor(self.shape[-2], self.wanted_group)
 
     @property
     def operands(self) -> dict[str, tuple[int | None, tuple[int, ...]]]:

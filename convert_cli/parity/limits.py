@@ -3,7 +3,7 @@
 import dataclasses
 
 from convert_cli import tasks
-from convert_cli.compress.options import MOST_LOSS
+from convert_cli.compress.options import NO_CALIBRATION, most_loss
 from convert_cli.package.metadata import Metadata
 from convert_cli.parity.record import Limits
 from convert_cli.settings import GateOptions, Settings, names
@@ -19,9 +19,6 @@ _FP32 = Limits(1e-6, 1e-3, 1.0, 1.0, tie_margin=2**-15, max_drift=1e-4)
 # States are always fp16.
 _FP32_STATEFUL = Limits(3e-5, None, 0.99, 1.0, tie_margin=2**-6, max_drift=8e-3)
 
-# A package that records no origins is of format 1, or another tool's. It is not held to what our rounding achieves now.
-_LOOSER_LOSS = {"int8": 0.02, "lut6": 0.05, "int4": 0.25, "lut4": 0.25}
-
 
 def of_rounding(settings: Settings) -> Limits:
     limits = _FP16 if settings.precision == "fp16" else _FP32_STATEFUL if tasks.of(settings).has_states else _FP32
@@ -32,8 +29,10 @@ def chosen(metadata: Metadata, options: GateOptions, is_compressed: bool) -> Lim
     """The limits that the user can set: for a compressed package, those on its loss."""
     settings, defaults = metadata.settings, of_rounding(metadata.settings)
     if is_compressed and settings.weights:
-        losses = MOST_LOSS if metadata.weight_origins else _LOOSER_LOSS
-        defaults = Limits(losses[settings.weights], None, 0.0, 0.0, defaults.tie_margin, max_reply_gap=_REPLY_GAP)
+        # A package without origins is of format 1 or another tool's, and is not held to what calibration achieves now.
+        is_calibrated = bool(metadata.weight_origins) and metadata.recipe.get("calibration") != NO_CALIBRATION
+        loss = most_loss(settings.weights, is_calibrated)
+        defaults = Limits(loss, None, 0.0, 0.0, defaults.tie_margin, max_reply_gap=_REPLY_GAP)
     given = {name: value for name in names(Limits) if (value := getattr(options, name)) is not None}
     return dataclasses.replace(defaults, **given)
 

@@ -35,6 +35,7 @@ from convert_cli.settings import Settings
 from convert_cli.source import deferred
 from convert_cli.source.model import Source
 from tests import tiny as checkpoints
+from tests.compress.test_encoding import decoded
 
 LENGTH = 16
 SETTINGS = Settings(length=LENGTH)
@@ -216,13 +217,26 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(tiny, compressed, work, 
     assert work == whole + collections.Counter(encode=1)
 
 
-def test_a_default_budget_grows_until_the_estimate_fits_the_gate(llama, compressed, monkeypatch):
-    usual = compressed(llama, "int4", bits=5)
-    monkeypatch.setitem(pipeline.MOST_LOSS, "int4", usual._loss)
-    raised = compressed(llama, "int4")
-    assert raised._loss < 0.7 * usual._loss and 5.2 < raised.bits_per_weight < 7
+@pytest.mark.parametrize("text", [None, "none"])
+def test_a_default_budget_grows_until_the_estimate_fits_the_gate(text, llama, compressed, monkeypatch):
+    usual = compressed(llama, "int4", text, bits=5)
+    monkeypatch.setattr(pipeline, "most_loss", lambda *given: usual._loss)
+    raised = compressed(llama, "int4", text)
+    assert raised._loss < 0.7 * usual._loss and 5.1 < raised.bits_per_weight < 7
     assert any("default budget was raised" in note for note in raised.notes)
-    assert compressed(llama, "int4", bits=5).bits_per_weight <= 5
+    assert usual.bits_per_weight <= 5
+
+
+@torch.no_grad()
+def test_each_expert_is_rounded_for_the_tokens_that_it_sees(tiny, compressed):
+    folder, pins = tiny("mixtral", **TWO_LAYERS), (("*", "fp16"), ("*.experts.*", "int4"))
+    model, ids = AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS), written(folder)
+    losses = []
+    for result in (compressed(folder, "int4", given, tensor_formats=pins) for given in (None, "none")):
+        assert len(result.tensors) == 4 and not any("does not reach" in note for note in result.notes)
+        changes = {path: decoded(packed) - model.get_parameter(path) for path, packed in result.tensors.items()}
+        losses.append(kl(model, ids, changes))
+    assert losses[0] < 0.8 * losses[1]
 
 
 def written(folder):
