@@ -89,6 +89,19 @@ def std(x: Value, dim: list[int], *, correction: float | None = None, keepdim: b
     return result if keepdim else ops.shrink_dims(result, axes)
 
 
+@lowers(aten.logsumexp.default)
+def logsumexp(x: Value, dim: list[int], keepdim: bool = False) -> Value:
+    x, axes = cast(x, "f32"), [axis % x.type.rank for axis in dim]
+    peak = ops.reduce_max(x, axes)
+    result = ops.broadcasting_add(ops.log(ops.reduce_sum(ops.exp(ops.broadcasting_sub(x, peak)), axes)), peak)
+    return result if keepdim else ops.shrink_dims(result, axes)
+
+
+@lowers(aten.sort.default)
+def sort(x: Value, dim: int = -1, descending: bool = False) -> list[Value]:
+    return [sorting(x, dim % x.type.rank, descending, True) for sorting in (ops.sort, ops.argsort)]
+
+
 @lowers(aten.index_put.default)
 def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bool = False) -> Value:
     """Only the filling of a mask with one number is done here."""

@@ -123,14 +123,14 @@ class _Process:
         self.folder, self.ended = Path(scratch.name), list[int]()
         self._log, self._unanswered = self.folder / "log", 0
         with self._log.open("wb") as log:
-            # In a session of its own it does not get the Ctrl-C that stops one reply of a chat.
+            # In a process group of its own it does not get the Ctrl-C that stops one reply of a chat.
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "convert_cli.coreai.run.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=os.environ | {"TMPDIR": scratch.name, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
+                process_group=0,
             )
         weakref.finalize(self, _end, self._child, scratch)
 
