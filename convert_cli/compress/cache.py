@@ -51,7 +51,7 @@ def _limit() -> float:
     with suppress(ValueError):
         if 0 <= float(given) < math.inf:
             return float(given) * 1e9
-    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, not {given!r}.", "With 0, nothing is kept.")
+    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, not {given!r}.", "0 turns the cache off.")
 
 
 class Results:
@@ -64,6 +64,16 @@ class Results:
         self._limit, self._needed = _limit(), needed_bytes
         # How much may be added before the cache is measured again.
         self._room = 0.0
+        self.is_cache_used = False
+
+    @property
+    def place(self) -> str:
+        """The cache's folder, for a note. Notes end up in reports, so it does not name the user."""
+        if os.environ.get(FOLDER_VARIABLE):
+            return f"${FOLDER_VARIABLE}/{self._cache.name}"
+        return str(
+            "~" / self._cache.relative_to(Path.home()) if self._cache.is_relative_to(Path.home()) else self._cache
+        )
 
     def path(self, key: str) -> Path:
         return self._scratch / key
@@ -109,6 +119,7 @@ class Results:
                 copy.write(_digest(key, self.path(key)))
                 shutil.copyfileobj(file, copy)
             Path(partial).replace(self._cache / key)
+            self.is_cache_used = True
         finally:
             Path(partial).unlink(missing_ok=True)
 
@@ -118,6 +129,7 @@ class Results:
             shutil.copyfileobj(copy, file)
         if digest != _digest(key, self.path(key)):
             raise ValueError("The copy is damaged.")
+        self.is_cache_used = True
         with suppress(OSError):
             os.utime(self._cache / key)
 

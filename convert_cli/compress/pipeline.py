@@ -222,6 +222,8 @@ class _Job:
             yield f"In these formats the model cannot meet the default budget of {allowed:g} bits."
         if compression.is_calibrated and unmeasured:
             yield f"Calibration does not reach {_some(unmeasured)}: rounded without it."
+        if self._results.is_cache_used:
+            yield f"Calibration's results are kept for later conversions. To clear them, delete {self._results.place}."
         if self._ambiguous:
             yield f"The model uses {_some(self._ambiguous)} in several forms: left uncompressed."
         if compression.weights.startswith("lut") and self._settings.ios < 18:

@@ -41,7 +41,9 @@ def test_a_later_job_finds_a_result_and_no_one_else_can_read_it(job, folder):
 def test_the_default_place_is_the_users_cache_folder(job, tmp_path, monkeypatch):
     monkeypatch.delenv(cache.FOLDER_VARIABLE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    job().save(KEYS[0], 1)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (results := job()).save(KEYS[0], 1)
+    assert results.is_cache_used and results.place == "~/xdg/coreml-convert/calibration"
     assert (tmp_path / "xdg/coreml-convert/calibration" / KEYS[0]).is_file()
 
 
