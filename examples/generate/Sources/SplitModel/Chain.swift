@@ -15,7 +15,8 @@ final class Chain {
         var urls: [URL] = []
         for (source, units) in zip(packages, computeUnits) {
             var compiled = source.deletingPathExtension().appendingPathExtension("mlmodelc")
-            if !FileManager.default.fileExists(atPath: compiled.path) {
+            // A compiled copy beside a package may be from an earlier conversion, so it serves only in the package's place.
+            if source.pathExtension == "mlpackage", FileManager.default.fileExists(atPath: source.path) {
                 compiled = try await MLModel.compileModel(at: source)
                 temporaries.append(compiled)
             }
