@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from convert_cli.errors import InputError
 from convert_cli.package.saved import Saved
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.parity.saved_schema import Inputs
+from convert_cli.settings import GateOptions, names
 from convert_cli.source.model import Source
 
 # A fresh package was converted by the command that is checking it, and a foreign one by another tool.
@@ -18,6 +20,14 @@ BudgetFor = Callable[[float, float], float | None]
 
 Probes = TypeVar("Probes")
 Results = TypeVar("Results")
+
+
+def refuse_other_limits(options: GateOptions, own: Sequence[str], purpose: str) -> None:
+    """A limit on what a gate does not measure could never fail."""
+    for name in names(GateOptions):
+        if name.startswith(("min_", "max_")) and name not in own and getattr(options, name) is not None:
+            flag, *others = (f"--{option.replace('_', '-')}" for option in (name, *own))
+            raise InputError(f"{flag} does not apply to {purpose}.", f"These do: {', '.join(others)}.")
 
 
 class Gate(ABC, Generic[Probes, Results]):

@@ -8,13 +8,13 @@ from typing import Any
 from convert_cli import backends
 from convert_cli.package.saved import Saved
 from convert_cli.parity import drafting, judging, quantised_reference, reference, saved, skipping, spelling, suite
-from convert_cli.parity.gate import BudgetFor, Gate, History
+from convert_cli.parity.gate import BudgetFor, Gate, History, refuse_other_limits
 from convert_cli.parity.prompts import Prompt
-from convert_cli.parity.record import Report
+from convert_cli.parity.record import Limits, Report
 from convert_cli.parity.reference import Reference
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.progress import Progress
-from convert_cli.settings import GateOptions
+from convert_cli.settings import GateOptions, names
 from convert_cli.source import configuration
 from convert_cli.source.model import Source
 from convert_cli.tasks.cached import FULL_CONTEXT
@@ -27,6 +27,9 @@ class TextGate(Gate[tuple[Probe, ...], Reference]):
     task: TextTask
     options: GateOptions
     progress: Progress
+
+    def __post_init__(self) -> None:
+        refuse_other_limits(self.options, names(Limits), "a language model")
 
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> tuple[Probe, ...]:
         return suite.build(source, self.task, prompts)

@@ -23,7 +23,7 @@ _LARGEST_MEASURED = 4096
 
 
 class Static(CachedTask):
-    name, compute_units, precisions = "static", "cpu-and-ne", ("fp16",)
+    name, compute_units = "static", "cpu-and-ne"
     # Apple recommends palettes for the Neural Engine, and blocks of int4 for the GPU.
     weight_formats = ("int8", "lut6", "lut4")
     callers = ("static",)

@@ -12,7 +12,7 @@ from convert_cli.calls import Feed
 from convert_cli.errors import InputError
 from convert_cli.interface import Interface
 from convert_cli.progress import Progress
-from convert_cli.settings import PRECISIONS, WEIGHT_FORMATS, GateOptions, Settings
+from convert_cli.settings import WEIGHT_FORMATS, GateOptions, Settings
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
@@ -45,7 +45,6 @@ class Task(ABC):
     has_fp16_output: ClassVar[bool] = False
     # What suits the processor that it is meant for.
     compute_units: ClassVar[str] = "cpu-and-gpu"
-    precisions: ClassVar[Sequence[str]] = PRECISIONS
     weight_formats: ClassVar[Sequence[str]] = WEIGHT_FORMATS
     # A package that takes no text has its ranges measured on `sample_feed` alone.
     takes_text: ClassVar[bool] = True

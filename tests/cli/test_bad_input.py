@@ -275,3 +275,7 @@ def test_a_read_only_cache_serves_what_it_holds(tiny, monkeypatch):
 @pytest.mark.parametrize("options", [["--target", "ios17"], ["--length", 16]], ids=str)
 def test_a_static_language_model_needs_states(options, tiny, refused):
     refused([tiny("llama"), "--static", *options], "--static", "ios18")
+
+
+def test_a_limit_of_another_task_is_refused(tiny, refused):
+    refused([tiny("llama"), "--min-cosine", 1], "--min-cosine", "--max-kl")
