@@ -170,9 +170,8 @@ class VectorTask(Task):
         return Interface({"main": inputs}, self.output, for_neural_engine=self.settings.static)
 
     def fitted(self, source: "Source") -> Settings:
-        for flag, is_given in (("--last-logits", self.settings.last_logits), ("--images", self.settings.images)):
-            if is_given:
-                raise InputError(f"{flag} is for a language model, and {source.location} is not.", "Leave it out.")
+        if self.settings.last_logits:
+            raise InputError(f"--last-logits is for a language model, and {source.location} is not.", "Leave it out.")
         # Reading how the model is used refuses what cannot be converted, before any work is done.
         self.usage_of(source)
         if self.size:

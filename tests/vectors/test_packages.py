@@ -95,7 +95,7 @@ def test_what_does_not_apply_is_refused(gemma, reranker, cli):
         status, _, errors = cli(*arguments)
         assert status == 2
         assert words in errors
-    with pytest.raises(InputError, match="--images is for a language model"):
+    with pytest.raises(InputError, match="--images is for models that write text"):
         convert_cli.convert(gemma.with_name("model"), images=True)
 
 
