@@ -15,7 +15,18 @@ from convert_cli.textfile import expanded
 if TYPE_CHECKING:
     from convert_cli.jobs.bench import Bench, Result
 
-_HEADINGS = ("compute units", "result", "load", "mean KL", "prompt tok/s", "decode tok/s", "memory", "ops")
+_HEADINGS = (
+    "compute units",
+    "result",
+    "load",
+    "mean KL",
+    "error",
+    "prompt tok/s",
+    "decode tok/s",
+    "calls/s",
+    "memory",
+    "ops",
+)
 
 
 @click.command()
@@ -44,17 +55,23 @@ def command(package: str, units: tuple[str, ...], timeout: int, trust_remote_cod
 
         done = bench(expanded(package), units or COMPUTE_UNITS, timeout, trust_remote_code, progress)
     click.echo(markdown(done))
-    return console.GATE_FAILED if all(result.failure for result in done.results) else 0
+    passing = {result.part for result in done.results if not result.failure}
+    return 0 if all(result.part in passing for result in done.results) else console.GATE_FAILED
 
 
 def markdown(done: "Bench") -> str:
     """Names and error messages go in a code block, so that they stay text."""
-    rows = [_HEADINGS, *map(_row, done.results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    columns = [column for column in zip(_HEADINGS, *map(_row, done.results), strict=True) if any(column[1:])]
+    rows = list(zip(*columns, strict=True))
+    widths = [max(map(len, column)) for column in columns]
     rows.insert(1, tuple("-" * width for width in widths))
     table = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-    failures = [f"{result.compute_units}: {result.failure}" for result in done.results if result.failure]
+    failures = [f"{_name(result)}: {result.failure}" for result in done.results if result.failure]
     return "\n".join([*table, "", *(f"    {visible(line)}" for line in (*done.setting, *failures))])
+
+
+def _name(result: "Result") -> str:
+    return result.compute_units + f", {result.part}" * bool(result.part)
 
 
 def _row(result: "Result") -> tuple[str, ...]:
@@ -62,12 +79,14 @@ def _row(result: "Result") -> tuple[str, ...]:
         return "" if value is None else form.format(value)
 
     return (
-        result.compute_units,
+        _name(result),
         "pass" if not result.failure else "does not load" if result.load_seconds is None else "fail",
         shown(result.load_seconds, "{:.1f} s"),
         shown(result.mean_kl, "{:.1e}"),
+        shown(result.error, "{:.1e}"),
         shown(result.prompt_tokens_per_second, "{:,.0f}"),
         shown(result.decode_tokens_per_second, "{:,.1f}"),
+        shown(result.calls_per_second, "{:,.1f}"),
         shown(result.memory_bytes and result.memory_bytes / 1e6, "{:,.0f} MB"),
         ", ".join(f"{device} {count:,}" for device, count in result.ops.items()),
     )

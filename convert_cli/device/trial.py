@@ -7,48 +7,38 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convert_cli import tasks
-from convert_cli.device import compute_plan
+from convert_cli.device import compute_plan, workloads
 from convert_cli.errors import Error
-from convert_cli.package import manifest
 from convert_cli.package.bundle import Bundle
 from convert_cli.runtime.driver import open_bundle
 from convert_cli.settings import GateOptions
-from convert_cli.tasks.decoding import Decoder
 
 # The files in the folder that the two processes share.
-TOKENS, RESULTS, LOGITS = "tokens.json", "results.jsonl", "logits.npy"
-
-
-def steps(decoder: Decoder, ids: Sequence[int], prompt: int) -> Iterator[np.ndarray]:
-    """The logits after the prompt, and after each further token."""
-    return (decoder.logits_after(ids[:length]) for length in range(prompt, len(ids) + 1))
+TOKENS, RESULTS, OUTPUTS = "tokens.json", "results.jsonl", "outputs.npy"
 
 
 def _measure(bundle: Bundle, units: str, folder: Path) -> Iterator[dict[str, Any]]:
-    ids, prompt = json.loads((folder / TOKENS).read_text())
-    settings, can_rewind = bundle.metadata.settings, manifest.can_rewind(bundle.packages[0])
+    workload = workloads.of(bundle, json.loads((folder / TOKENS).read_text()))
     before, began = _peak_bytes(), time.perf_counter()
     yield {"stage": "loading"}
     runtime = open_bundle(bundle, GateOptions(runtime="coreml", compute_units=units))
     yield {"load_seconds": time.perf_counter() - began, "stage": "predicting"}
     # Core ML prepares each new shape and function on its first use, so the first pass is not timed.
-    np.save(folder / LOGITS, np.stack(list(steps(Decoder(runtime, tasks.of_text(settings), can_rewind), ids, prompt))))
-    decoder, times = Decoder(runtime, tasks.of_text(settings), can_rewind), [time.perf_counter()]
-    times += (time.perf_counter() for _ in steps(decoder, ids, prompt))
+    np.save(folder / OUTPUTS, np.stack(list(workload.outputs(runtime))))
+    outputs, times = workload.outputs(runtime), [time.perf_counter()]
+    times += (time.perf_counter() for _ in outputs)
     yield {
-        "prompt_tokens_per_second": prompt / (times[1] - times[0]),
-        "decode_tokens_per_second": (len(ids) - prompt) / (times[-1] - times[1]) if len(ids) > prompt else None,
+        **workload.speeds(times),
         "memory_bytes": _peak_bytes() - before,
         "stage": "asking for the compute plan",
     }
-    if compute_plan.is_available(settings.ios):
+    if compute_plan.is_available(bundle.whole.ios):
         yield {"ops": {device: kinds.total() for device, kinds in compute_plan.placements(bundle, units).items()}}
     yield {"stage": "ending"}
 

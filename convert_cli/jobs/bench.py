@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from convert_cli import tasks
-from convert_cli.device import trial
+from convert_cli.device import trial, workloads
 from convert_cli.errors import InputError
-from convert_cli.package import filenames, manifest
+from convert_cli.package import filenames
 from convert_cli.package.bundle import Bundle
 from convert_cli.parity import limits
 from convert_cli.parity.passages import PASSAGES
@@ -27,11 +26,9 @@ from convert_cli.runtime.driver import open_bundle
 from convert_cli.runtime.selection import choose_runtime
 from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
-from convert_cli.tasks.decoding import Decoder
 from convert_cli.version import __version__
 
 CHILD = (sys.executable, "-m", trial.__name__)
-_PROMPT_TOKENS, _NEW_TOKENS = 128, 16
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,14 @@ class Result:
     """A figure is None where the trial did not get that far."""
 
     compute_units: str
+    # The name of a companion, such as an image encoder. It is empty for the model itself.
+    part: str = ""
     failure: str | None = None
     load_seconds: float | None = None
-    # From the simulator's logits, which the gate holds to PyTorch's.
+    # From the simulator's outputs, which the gate holds to PyTorch's. A model that writes no text has an error.
     mean_kl: float | None = None
+    error: float | None = None
+    calls_per_second: float | None = None
     prompt_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     memory_bytes: int | None = None
@@ -65,30 +66,28 @@ def bench(path: Path, units: Sequence[str], timeout: float, trust_remote_code: b
     except InputError as error:
         raise InputError(error.cause, "`convert verify` checks its numbers on any machine.") from error
     tokenizer = tokenizers.load(folder, folder.name, trust_remote_code)
-    ids = tokenizer.encode("\n\n".join(PASSAGES))[: min(settings.tokens, _PROMPT_TOKENS + _NEW_TOKENS)]
-    prompt = len(ids) - min(_NEW_TOKENS, len(ids) // 2)
-    progress("Running the simulator")
-    simulator = open_bundle(bundle, GateOptions(runtime="simulator"))
-    decoder = Decoder(simulator, tasks.of_text(settings), manifest.can_rewind(bundle.packages[0]))
-    expected = np.stack(list(trial.steps(decoder, ids, prompt)))
-    # The simulator keeps weights in memory, which the trials need.
-    del decoder, simulator
-    most, results = limits.of_rounding(settings).max_kl or 0.0, []
-    for name in units:
-        progress(f"Trying {name}")
-        found, logits = _try(path, name, (ids, prompt), timeout)
-        if logits is not None:
-            found["mean_kl"] = _mean_kl(expected, logits)
-            if not found["mean_kl"] <= most:
-                found["failure"] = f"Its logits differ from the simulator's. {found.get('failure', '')}".strip()
-        results.append(Result(name, **found))
-    metadata = bundle.metadata
-    setting = (
+    ids, metadata = tokenizer.encode("\n\n".join(PASSAGES)), bundle.metadata
+    setting = [
         f"{metadata.model} ({tasks.of(settings)}), {bundle.bytes / 1e6:,.1f} MB, made by {metadata.version}",
         f"{_chip()}, macOS {platform.mac_ver()[0]}, coremltools {version('coremltools')}, coreml-convert {__version__}",
-        f"A prompt of {prompt} tokens, then {len(ids) - prompt} single ones. The limit on KL is {most:g}.",
-    )
-    return Bench(setting, tuple(results))
+    ]
+    results = []
+    for part, one in {"": bundle, **bundle.companions}.items():
+        progress("Running the simulator")
+        workload = workloads.of(one, ids)
+        # The simulator is not kept, because it holds weights in memory that the trials need.
+        expected = np.stack(list(workload.outputs(open_bundle(one, GateOptions(runtime="simulator")))))
+        most = workload.limit(limits.of_rounding(settings).max_kl or 0.0)
+        setting.append(f"{part}: " * bool(part) + f"{workload}. The limit on the difference is {most:g}.")
+        for name in units:
+            progress(f"Trying {name}")
+            found, outputs = _try(one.path, name, ids, timeout)
+            if outputs is not None:
+                found[workload.measure] = workload.difference(expected, outputs)
+                if not found[workload.measure] <= most:
+                    found["failure"] = f"Its outputs differ from the simulator's. {found.get('failure', '')}".strip()
+            results.append(Result(name, part, **found))
+    return Bench(tuple(setting), tuple(results))
 
 
 def _try(path: Path, units: str, tokens: Any, timeout: float) -> tuple[dict[str, Any], np.ndarray | None]:
@@ -104,7 +103,7 @@ def _try(path: Path, units: str, tokens: Any, timeout: float) -> tuple[dict[str,
         stage = found.pop("stage")
         if ending:
             found.setdefault("failure", f"{ending} while {stage}. {last_words}".strip())
-        return found, np.load(folder / trial.LOGITS) if (folder / trial.LOGITS).is_file() else None
+        return found, np.load(folder / trial.OUTPUTS) if (folder / trial.OUTPUTS).is_file() else None
 
 
 def _run(command: list[str], timeout: float) -> tuple[str, str]:
@@ -117,11 +116,6 @@ def _run(command: list[str], timeout: float) -> tuple[str, str]:
     if child.returncode < 0:
         return f"Crashed with {signal.Signals(-child.returncode).name}", last_words
     return f"Exited with status {child.returncode}" if child.returncode else "", last_words
-
-
-def _mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
-    p, q = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (expected, actual))
-    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 def _chip() -> str:
