@@ -23,7 +23,9 @@ class Embedder:
         self._bundle, self._options = backends.at(path).open(path), options
         metadata, folder = self._bundle.metadata, filenames.tokenizer_of(path.resolve())
         if not isinstance(task := tasks.of(metadata.settings), VectorTask):
-            raise InputError(f"{path} is a language model, and gives no vector for a text.", "Try `convert generate`.")
+            raise InputError(
+                f"{path} is for {task.purpose}, and gives no vector for a text.", "Try `convert generate`."
+            )
         try:
             self.task, self.usage = task, TypeAdapter(PackageUsage).validate_python(metadata.usage)
         except ValidationError as error:

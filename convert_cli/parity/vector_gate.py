@@ -9,13 +9,13 @@ from typing import Any
 from convert_cli.errors import InputError
 from convert_cli.package.saved import Saved
 from convert_cli.parity import quantised_reference, vector_cases, vector_judging, vector_reference, vector_saved
-from convert_cli.parity.gate import BudgetFor, Gate, History
+from convert_cli.parity.gate import BudgetFor, Gate, History, refuse_other_limits
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.record import Report
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.parity.vector_reference import Cases, Results
 from convert_cli.progress import Progress
-from convert_cli.settings import GateOptions, names
+from convert_cli.settings import GateOptions
 from convert_cli.source.model import Source
 from convert_cli.tasks.vector import VectorTask
 
@@ -27,12 +27,8 @@ class VectorGate(Gate[Cases, Results]):
     progress: Progress
 
     def __post_init__(self) -> None:
-        """A limit on what the task does not measure could never fail."""
         own = [measure.option for measure in self.task.measures(None) if measure.option]
-        for name in names(GateOptions):
-            if name.startswith(("min_", "max_")) and name not in own and getattr(self.options, name) is not None:
-                flag, *others = (vector_judging.flag(option) for option in (name, *own))
-                raise InputError(f"{flag} does not apply to {self.task.purpose}.", f"These do: {', '.join(others)}.")
+        refuse_other_limits(self.options, own, self.task.purpose)
 
     def probes(self, source: Source, prompts: Sequence[Prompt]) -> Cases:
         if not self.task.recognises(source):

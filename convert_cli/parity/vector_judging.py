@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from convert_cli import backends
 from convert_cli.calls import Call, Run, Runtime
 from convert_cli.errors import InputError
 from convert_cli.measures import Measure
+from convert_cli.package import filenames
 from convert_cli.package.names import module_of
 from convert_cli.package.saved import Saved
 from convert_cli.parity import advice, diagnosis, limits
@@ -21,11 +23,14 @@ from convert_cli.parity.record import MEASURED_SCHEMA, BadOp, Failure, MeasuredP
 from convert_cli.parity.vector_reference import Cases, Results
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions
+from convert_cli.tasks.text_encoder import PackageUsage
 from convert_cli.tasks.vector import Compared, VectorTask
 from convert_cli.version import __version__
 
 _TIE_MARGINS = {"fp16": 2**-5, "fp32": 2**-13}
-_ON_USAGE = "The model's own files have changed since the conversion, or the package's metadata has. Convert it again."
+_ON_USAGE = (
+    "The model's own files have changed since the conversion, or the metadata or manifest has. Convert it again."
+)
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,6 @@ class _Comparison:
     # For each case, by the measure's name.
     figures: Sequence[dict[str, float]]
     failures: Sequence[Failure]
-
-
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 @torch.no_grad()
@@ -73,7 +74,7 @@ def check(
         steps += advice.on_fault(cause, failed, settings, runtime.name, history)
     elif shown.failures:
         broken = (one for one in chosen if not all(one.allows(row[one.name]) for row in shown.figures))
-        steps += _on_loss([flag(one.option) for one in broken if one.option])
+        steps += _on_loss([f"--{one.option.replace('_', '-')}" for one in broken if one.option])
     misuse = list(_usage_failures(bundle, given))
     failures = (*misuse, *(rounding.failures or shown.failures))
 
@@ -135,10 +136,20 @@ def _compare(task: VectorTask, compared: Compared, measures: Sequence[Measure], 
 
 def _usage_failures(bundle: Saved, given: Cases) -> Iterator[Failure]:
     """An app takes its labels and prompts from the package, so a wrong one is as bad as a wrong weight."""
-    stored = bundle.metadata.usage
-    for name, value in json.loads(json.dumps(dataclasses.asdict(given.usage))).items():
-        if stored.get(name, value) != value:
-            yield Failure("usage", f"the package has {name} {stored[name]!r}, and the model {value!r}")
+    stored = {"package": bundle.metadata.usage}
+    if filenames.is_split(bundle.path):
+        stored["manifest"] = json.loads((bundle.path / filenames.SPLIT_MANIFEST).read_bytes()).get("usage")
+    # A field that was added after the package was made has its default there.
+    defaults = _as_json(PackageUsage((), -1))
+    for place, usage in stored.items():
+        usage = defaults | (usage if isinstance(usage, dict) else {})
+        for name, value in _as_json(given.usage).items():
+            if usage[name] != value:
+                yield Failure("usage", f"the {place} has {name} {usage[name]!r}, and the model {value!r}")
+
+
+def _as_json(usage: PackageUsage) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(usage)))
 
 
 def _diagnose(

@@ -45,6 +45,9 @@ class Classifier(VectorTask):
         # Where the files name no activation, transformers' pipeline chooses it so.
         is_each_alone = config.problem_type == "multi_label_classification" or count == 1
         usual = "Identity" if config.problem_type == "regression" else "Sigmoid" if is_each_alone else "Softmax"
+        if source.sentence and count > 1:
+            # sentence-transformers leaves several logits as they are.
+            usual = "Identity"
         return dataclasses.replace(
             super().usage_of(source), labels=labels, activation=named_activation(source) or usual
         )

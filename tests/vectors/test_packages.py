@@ -186,6 +186,16 @@ def test_the_gate_fails_a_package_that_pools_otherwise_than_its_model(gemma, tmp
     assert convert_cli.verify(gemma, model=model).verdict == "fail"
 
 
+def test_the_gate_reads_the_usage_in_a_folders_manifest(gemma, tmp_path):
+    model, folder = gemma.with_name("model"), tmp_path / "a.mlpackages"
+    assert convert_cli.convert(model, output=folder, context=64, max_size="200kB").passed
+    content = json.loads((folder / "manifest.json").read_text())
+    del content["usage"]["prompts"]
+    (folder / "manifest.json").write_text(json.dumps(content))
+    (failure,) = convert_cli.verify(folder).variants[0].failures
+    assert failure.reason.startswith("the manifest has prompts {}")
+
+
 def test_a_compressed_package_is_held_to_its_loss_and_to_its_own_weights(tmp_path):
     model = models.embedding(tmp_path / "model", after=[models.modules.Dense(64, 64)])
     report = convert_cli.compare(model, variants="fp32,int8", length=48, output=tmp_path / "out", min_cosine=0.9999999)
