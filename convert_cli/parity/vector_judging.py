@@ -28,6 +28,10 @@ from convert_cli.tasks.vector import Compared, VectorTask
 from convert_cli.version import __version__
 
 _TIE_MARGINS = {"fp16": 2**-5, "fp32": 2**-13}
+_ON_PADDING = (
+    "Only padded texts fail. If fp32 fails too, the model's own code may let padding reach the text, as ConvBERT's "
+    "does. Such a package is right only for a text that fills one of its lengths."
+)
 _ON_USAGE = (
     "The model's own files have changed since the conversion, or the metadata or manifest has. Convert it again."
 )
@@ -71,6 +75,9 @@ def check(
         progress("Looking for the cause")
         errors = layers.errors(results.quantised or results.original)
         cause = _diagnose(runtime, runs, given, failed, actual, errors, limits.layer_noise(settings))
+        is_full = {case.name: case.length == len(case.encoded.ids) for case in given.cases}
+        if not cause.bad_op and not any(is_full[name] for name in failed):
+            steps.append(_ON_PADDING)
         steps += advice.on_fault(cause, failed, settings, runtime.name, history)
     elif shown.failures:
         broken = (one for one in chosen if not all(one.allows(row[one.name]) for row in shown.figures))

@@ -1,5 +1,6 @@
-"""Runs a task's cases through the unpatched model in fp32, with none of the package's padding."""
+"""Runs a task's cases through the unpatched model in fp32, without any padding."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -62,14 +63,14 @@ def run(task: VectorTask, model: Any, given: Cases, fingerprint: str, progress: 
 
     def watch(path: str, batch: list[Encoded], module: Any, args: Any, result: Any) -> None:
         hidden = deferred.whole(next((x for x in tree_leaves(result) if torch.is_tensor(x)), torch.zeros(())))
-        if hidden.shape[-3:-1] == (len(batch), len(batch[-1].ids)):
+        if hidden.shape[-3:-1] == (len(batch), _length(batch[0])):
             peaks[path] = max(peaks.get(path, 0.0), sketches.peak(hidden))
             for member, encoded in enumerate(batch):
                 drawn.setdefault(path, {})[encoded] = sketches.sketch(hidden, member, list(_watched(encoded)))
 
     for number, batch in enumerate(batches):
         progress("Running PyTorch", number, len(batches))
-        feeds = [task.feed(encoded, len(batch[-1].ids), given.usage.pad_id).values() for encoded in batch]
+        feeds = [task.feed(encoded, _length(batch[0]), given.usage.pad_id).values() for encoded in batch]
         inputs = [torch.cat(list(map(torch.from_numpy, rows))) for rows in zip(*feeds, strict=True)]
         with ExitStack() as hooks:
             for path, layer in stack.items():
@@ -86,15 +87,14 @@ def _watched(encoded: Encoded) -> tuple[int, ...]:
 
 
 def _batches(texts: Sequence[Encoded]) -> Iterator[list[Encoded]]:
-    """Each pass reads every weight, so texts of about one length share a pass. The longest of each comes last."""
-    batch: list[Encoded] = []
-    for encoded in sorted(dict.fromkeys(texts), key=lambda one: len(one.ids)):
-        width = len(encoded.ids)
-        if batch and ((len(batch) + 1) * width > _BATCH_TOKENS or width > 2 * len(batch[0].ids) + 32):
-            yield batch
-            batch = []
-        batch.append(encoded)
-    yield batch
+    """Only texts of one length share a pass. With padding, a model that lets it in would err alike on both sides."""
+    for width, group in itertools.groupby(sorted(dict.fromkeys(texts), key=_length), _length):
+        same, count = list(group), max(1, _BATCH_TOKENS // width)
+        yield from (same[first : first + count] for first in range(0, len(same), count))
+
+
+def _length(encoded: Encoded) -> int:
+    return len(encoded.ids)
 
 
 def _computed(task: VectorTask, model: Any, inputs: Sequence[Tensor], is_chunked: bool = True) -> Tensor:

@@ -203,7 +203,11 @@ class VectorTask(Task):
             places = torch.arange(ids.shape[1])
             ends_first = torch.where(ids == model.separator_id, places, self.size).amin(1, keepdim=True)
             inputs["token_type_ids"] = (places > ends_first).long()
-        return self.forward(model, inputs, *masks)
+        if not getattr(model.config, "trigram_input", False):
+            return self.forward(model, inputs, *masks)
+        # MobileBERT joins each token's embedding with the next one's, and expects zeros after the last.
+        with model.get_input_embeddings().register_forward_hook(lambda _, args, rows: rows * masks[0][..., None]):
+            return self.forward(model, inputs, *masks)
 
     def step(self, model: Any, function: str) -> "Step":
         from convert_cli.export.padded_step import PaddedStep

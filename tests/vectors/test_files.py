@@ -111,6 +111,7 @@ def test_a_model_that_was_saved_with_a_chat_template(model):
     "make",
     [
         lambda folder: models.classifier(folder, num_labels=1),
+        lambda folder: models.classifier(folder, "mobilebert", num_labels=1),
         lambda folder: models.classifier(folder, "qwen3", num_labels=1, pad_token_id=2),
         lambda folder: models.classifier(folder, "gpt2", num_labels=1, pad_token_id=None),
         lambda folder: models.classifier(folder, num_labels=1, sbert_ce_default_activation_function="torch.nn.Tanh"),

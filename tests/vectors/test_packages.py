@@ -186,6 +186,13 @@ def test_the_gate_fails_a_package_that_pools_otherwise_than_its_model(gemma, tmp
     assert convert_cli.verify(gemma, model=model).verdict == "fail"
 
 
+def test_the_gate_fails_a_model_whose_own_code_lets_padding_in(tmp_path):
+    model = models.classifier(tmp_path / "model", "convbert", embedding_size=64, num_hidden_layers=2, num_labels=3)
+    made = convert_cli.convert(model, output=tmp_path / "a.mlpackage", length=32, precision="fp32")
+    assert not made.passed
+    assert "Only padded texts fail" in made.report.variants[0].advice[0]
+
+
 def test_the_gate_reads_the_usage_in_a_folders_manifest(gemma, tmp_path):
     model, folder = gemma.with_name("model"), tmp_path / "a.mlpackages"
     assert convert_cli.convert(model, output=folder, context=64, max_size="200kB").passed
