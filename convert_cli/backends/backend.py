@@ -55,6 +55,10 @@ class Backend(ABC, Generic[Own]):
     def lint(self, saved: Own) -> None:
         """Raises an error if a device would refuse it."""
 
+    def damage(self, saved: Own) -> list[str]:
+        """What its own checksums say has changed since it was written."""
+        return []
+
     @abstractmethod
     def run(self, saved: Own, options: GateOptions) -> Runtime: ...
 

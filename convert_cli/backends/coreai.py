@@ -77,6 +77,9 @@ class CoreAI(Backend[AIBundle]):
         if faults := [*contract.faults(saved, summarise(saved)), *contract.faults_of_files(saved)]:
             raise ConversionError(f"Apple's Swift package would refuse the bundle: {faults[0]}")
 
+    def damage(self, saved: AIBundle) -> list[str]:
+        return list(contract.damage(saved))
+
     def run(self, saved: AIBundle, options: GateOptions) -> Runtime:
         if faults := contract.faults(saved, summary := summarise(saved)):
             raise InputError(f"Apple's engines cannot run {saved.path}: {faults[0]}", "Convert the model again.")
@@ -86,6 +89,8 @@ class CoreAI(Backend[AIBundle]):
         notes = [f"Estimated memory on a device: {decimal(self.cost(saved)[0])}, and activations."]
         if saved.metadata.settings.target.startswith("ios") and saved.bytes > _IOS_BYTES:
             notes.append(f"Apple advises under {decimal(_IOS_BYTES)} for iOS. `--weights` makes a smaller bundle.")
+        if missed := stop_tokens.undeclared(filenames.tokenizer_of(saved.path), saved.metadata.stop_ids):
+            notes.append(f"Apple's package will not stop at the ordinary tokens {missed}, so the app has to.")
         return tuple(notes)
 
     def cost(self, saved: AIBundle) -> tuple[int, int]:

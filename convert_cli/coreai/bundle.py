@@ -18,6 +18,7 @@ from convert_cli.package.saved import Choice
 # The version of `metadata.json` that Apple's package reads.
 VERSION = "0.2"
 ASSET, PROGRAM, HASH = f"model{filenames.ASSET_SUFFIX}", "main.mlirb", "main.hash"
+_IN_ASSET = (PROGRAM, "metadata.json")
 # The key, among the user data, of the values that hold the routers' choices.
 CHOICES = metadata_schema.PREFIX + "choices"
 _AGAIN = "Convert the model again."
@@ -43,10 +44,10 @@ class AIBundle:
             asset, entries = path / described["assets"]["main"], dict(described.get("user_data") or {})
             choices = {name: (router, n) for name, (router, n) in json.loads(entries.get(CHOICES, "{}")).items()}
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-            raise InputError(f"{listing} is damaged, or is not that of a Core AI bundle.", _AGAIN) from error
+            raise InputError(f"{listing} is missing, damaged, or not that of a Core AI bundle.", _AGAIN) from error
         metadata = Metadata.from_entries(entries, path)
-        if asset.resolve().parent != path.resolve() or not (asset / PROGRAM).is_file():
-            raise InputError(f"{listing} names {asset.name}, and {path} holds no such .aimodel.", _AGAIN)
+        if asset.resolve().parent != path.resolve() or not all((asset / name).is_file() for name in _IN_ASSET):
+            raise InputError(f"{listing} names {asset.name}, and {path} holds no such .aimodel, whole.", _AGAIN)
         try:
             return AIBundle(path, described, asset, Bytecode(asset / PROGRAM), metadata, choices)
         except (IndexError, KeyError, ValueError) as error:

@@ -15,10 +15,14 @@ def faults(bundle: AIBundle, summary: Summary) -> list[str]:
 
 
 def faults_of_files(bundle: AIBundle) -> Iterator[str]:
-    """The gate leaves these out, since it finds a wrong tokenizer or weight by what it does."""
+    """With these it can still be run, so the gate can say more about what is wrong."""
     # Without this file LanguageBundle.swift would go to the Hub for a tokenizer.
     if not (filenames.tokenizer_of(bundle.path) / "tokenizer.json").is_file():
         yield "The bundle has no tokenizer/tokenizer.json."
+    yield from damage(bundle)
+
+
+def damage(bundle: AIBundle) -> Iterator[str]:
     with bundle.file.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
     if not (bundle.asset / HASH).is_file() or (bundle.asset / HASH).read_bytes() != digest:

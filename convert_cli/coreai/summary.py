@@ -10,7 +10,7 @@ from convert_cli.coreai.internals import ir, ops
 from convert_cli.coreai.program import DECODERS, Program, blob_name, callee, composite_name, stored_bytes
 from convert_cli.coreai.values import Value
 
-_NAMES = {"f16": "fp16", "f32": "fp32", "si32": "int32", "ui32": "uint32", "i1": "bool"}
+_NAMES = {"f16": "fp16", "f32": "fp32", "si32": "int32", "ui16": "uint16", "ui32": "uint32", "i1": "bool"}
 # Apple's engines feed a prompt of up to this many tokens in one call, and a longer one in shorter chunks.
 _MOST_IN_A_CALL = 1024
 

@@ -66,6 +66,8 @@ class Staging:
         if is_folder:
             self.notes.extend(ownership.take_over(target, self.package))
             return []
+        if (compiled := target.with_suffix(ownership.COMPILED[0])).exists():
+            self.notes.append(f"{compiled} is not of this package. Compile it again, or an app may load the old model.")
         outgoing, incoming = [], self.folder / _NEXT / target.name
         old_tokenizer, old_card = filenames.tokenizer_beside(target), filenames.card_beside(target)
         tokenizer = filenames.tokenizer_of(self.package)

@@ -31,7 +31,7 @@ def is_bundle(path: Path) -> bool:
 
 def is_core_ai(path: Path) -> bool:
     """Whether it is a bundle, or the asset that a user may give in place of one."""
-    return is_bundle(path) or path.suffix == ASSET_SUFFIX
+    return is_bundle(path) or path.suffix == ASSET_SUFFIX or (path.suffix == BUNDLE_SUFFIX and not is_split(path))
 
 
 def is_folder(path: Path) -> bool:

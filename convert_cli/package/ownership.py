@@ -16,6 +16,8 @@ _INVENTORY = ".coreml-convert.json"
 _OUR_METADATA = b"coreml-convert.format"
 # Xcode writes these into a package that it opens. They describe the old model, so they go with it.
 _FROM_XCODE = ("Metadata.json", "FeatureDescriptions.json")
+# What Apple's compilers make of a package and of an asset.
+COMPILED = (".mlmodelc", ".aimodelc")
 _MOVE_IT = "Move it, or give -o another path."
 
 
@@ -42,6 +44,8 @@ def check_replaceable(target: Path, is_folder: bool) -> None:
         if not folder.is_dir() or (files(folder) and not _ours(folder)):
             raise InputError(f"{folder} exists, and coreml-convert did not make it.", _MOVE_IT)
         for added in (folder / name for name in sorted(files(folder) - _ours(folder))):
+            for compiled in (path for path in added.parents if path.parent == folder and path.suffix in COMPILED):
+                raise InputError(f"{compiled} is of the old model, and an app may load it.", "Delete it first.")
             if any(
                 part.endswith((filenames.SUFFIX, filenames.ASSET_SUFFIX))
                 for part in added.relative_to(folder.parent).parent.parts

@@ -103,7 +103,7 @@ def test_the_lint_finds_what_an_engine_would_refuse(bundle, change, fault):
         ("metadata.json", lambda data: data.replace(b'length": 270', b'length": 999'), "made for 270"),
         ("metadata.json", lambda data: data.replace(b'"user_data"', b'"other"'), "not made by coreml-convert"),
         ("metadata.json", lambda data: data.replace(b"model.aimodel", b"../a.aimodel"), "holds no such"),
-        ("metadata.json", lambda data: data[:50], "is damaged"),
+        ("metadata.json", lambda data: data[:50], "damaged"),
         ("model.aimodel/main.mlirb", lambda data: data[:-2000], "ends early"),
         ("model.aimodel/main.hash", lambda data: data[::-1], "digest"),
     ],
@@ -126,10 +126,14 @@ def test_inspect_and_generate(bundle, model, cli):
 def test_a_turns_end_is_listed_where_apples_package_reads_it(tmp_path):
     tokenizer = checkpoints.tokenizer()
     tokenizer.add_tokens("<turn|>", special_tokens=True)
+    tokenizer.add_tokens("<think>", special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
-    stop_tokens.declare(tmp_path, tokenizer, [tokenizer.eos_token_id, len(tokenizer) - 1, 50])
-    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["additional_special_tokens"] == ["<turn|>"]
-    assert AutoTokenizer.from_pretrained(tmp_path).encode("a<turn|>Pb") == tokenizer.encode("a<turn|>Pb")
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"additional_special_tokens": ["<think>"]}))
+    stop_tokens.declare(tmp_path, tokenizer, stops := [tokenizer.eos_token_id, len(tokenizer) - 2, 50])
+    assert stop_tokens.undeclared(tmp_path, stops) == [50]
+    assert json.loads(settings.read_text())["additional_special_tokens"] == ["<turn|>"]
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("a<turn|>P<think>") == tokenizer.encode("a<turn|>P<think>")
 
 
 @pytest.mark.parametrize(
@@ -153,3 +157,10 @@ def test_another_beta_or_none_gets_the_install_command(model, cli, monkeypatch, 
     monkeypatch.setattr(installation, "VERSIONS", versions)
     status, _, errors = cli(model, "--target", "macos27")
     assert status == 2 and message in errors and "pip install 'coreml-convert[coreai]'" in errors
+
+
+def test_a_compiled_copy_of_the_old_model_is_not_carried_over(bundle, model, cli, tmp_path):
+    (compiled := shutil.copytree(bundle, tmp_path / "copy") / "model.aimodelc").mkdir()
+    (compiled / "main").touch()
+    status, _, errors = cli(model, "--target", "ios27", "-o", "copy")
+    assert status == 2 and "is of the old model" in errors and compiled.exists()

@@ -1,5 +1,6 @@
 """The gate runs a saved bundle on Apple's runtime. It passes each kind of model, and fails each kind of damage."""
 
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -70,6 +71,8 @@ def edited(change):
 )
 def test_damage_fails(checked, model, tmp_path, damage, runtime):
     damage(copy := shutil.copytree(checked.path, tmp_path / "copy"))
+    asset = copy / "model.aimodel"
+    (asset / "main.hash").write_bytes(hashlib.sha256((asset / "main.mlirb").read_bytes()).digest())
     (variant,) = convert_cli.verify(copy, model=model, runtime=runtime).variants
     assert variant.verdict == "fail" and not any("from compression" in failure.reason for failure in variant.failures)
     assert variant.first_diverging_layer == (1 if runtime == "coreai-widened" else None)

@@ -109,6 +109,9 @@ def gather_mm(rows: Value, matrices: Value, chosen: Value) -> Value:
     """`[rows, 1, inputs]` times the chosen ones of `[experts, inputs, outputs]`."""
 
     def body(rows: Value, matrices: Value, chosen: Value) -> Value:
-        return ops.broadcasting_batch_matmul(rows, ops.gather_nd(matrices, ops.expand_dims(chosen, [1])))
+        return ops.broadcasting_batch_matmul(rows, ops.gather_nd(matrices, ops.expand_dims(cast(chosen, "si32"), [1])))
 
-    return _call("gather_mm", {"lhs": rows, "rhs": matrices, "rhs_indices": chosen}, body, num_batch_axes=0)
+    # Apple's kernel takes unsigned indices alone.
+    return _call(
+        "gather_mm", {"lhs": rows, "rhs": matrices, "rhs_indices": cast(chosen, "ui16")}, body, num_batch_axes=0
+    )

@@ -71,7 +71,7 @@ def _by_expert(rows: Value, matrices: np.ndarray, chosen: Value) -> Value:
     # Each expert also gets a last row whose result is dropped, because the runtime takes no empty tensor.
     x = cast(ops.shrink_dims(rows, [1]), "f32")
     x = ops.concat(0, [x, np.zeros((1, matrices.shape[1]), np.float32)])
-    chosen = ops.concat(0, [chosen, [-1]])
+    chosen = ops.concat(0, [cast(chosen, "si32"), [-1]])
     is_last, places, products = ops.broadcasting_equal(chosen, -1), [], []
     for expert in range(experts):
         places.append(cast(ops.non_zero(ops.broadcasting_or(ops.broadcasting_equal(chosen, expert), is_last)), "si32"))
