@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convert_cli import tasks
+from convert_cli import backends, tasks
 from convert_cli.errors import InputError
 from convert_cli.jobs import opening, outputs
 from convert_cli.package import filenames
@@ -104,11 +104,11 @@ class Verification:
     def _checked(self, results: Any, tokenizer_faults: Sequence[str], notes: Sequence[str]) -> Report:
         report = self._gate.check(self.bundle, results, "stored")
         report = dataclasses.replace(report, notes=(*report.notes, *notes))
-        if not tokenizer_faults:
+        found = [Failure("tokenizer", fault) for fault in tokenizer_faults]
+        found += (Failure("files", fault) for fault in backends.at(self.bundle.path).damage(self.bundle))
+        if not found:
             return report
         (variant,) = report.variants
-        failures = (*(Failure("tokenizer", fault) for fault in tokenizer_faults), *variant.failures)
-        variant = dataclasses.replace(
-            variant, verdict="fail", failures=failures, advice=(advice.ON_TOKENIZER, *variant.advice)
-        )
+        steps = (*[advice.ON_TOKENIZER] * bool(tokenizer_faults), *variant.advice)
+        variant = dataclasses.replace(variant, verdict="fail", failures=(*found, *variant.failures), advice=steps)
         return dataclasses.replace(report, verdict="fail", variants=(variant,))
