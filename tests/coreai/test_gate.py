@@ -96,6 +96,8 @@ def test_a_hybrid_mixture_passes_in_fp16_and_int4(tiny, tmp_path):
         "shared_intermediate_size": 32,
     }
     options = {"context": 6, "calibration": "none", "runtime": "coreai-widened", "output": tmp_path}
+    # The formats are fixed, so that the default budget does not decide what this tests.
+    options["tensor_formats"] = {"*": "int8", "*.experts.*": "int4"}
     report = convert_cli.compare(
         tiny("granitemoehybrid", **sizes, **mamba), target="ios27", variants="fp16,int4", **options
     )
