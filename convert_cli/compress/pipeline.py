@@ -32,9 +32,9 @@ from convert_cli.source.model import Source
 
 # A default budget is raised until the estimated loss is at most this share of the gate's limit.
 _SHARE_OF_LIMIT = 0.6
-# Without calibration, the KL for each unit of mean squared relative error. It is that of SmolLM2-135M, the most
+# Without calibration, the KL for each unit of mean squared relative error. It is set by granite-4.0-350m, the most
 # sensitive model that was measured. A palette has no scales, so unless the matrix is rotated it loses far more.
-_BLIND_RATE, _UNROTATED_PALETTES = 55.0, 2.5
+_BLIND_RATE, _UNROTATED_PALETTES = 80.0, 2.5
 
 
 @dataclass(frozen=True)
