@@ -34,6 +34,7 @@ class Generator:
         backend = backends.at(path)
         bundle = backend.open(path)
         metadata, folder = bundle.metadata, filenames.tokenizer_of(path.resolve())
+        task = tasks.of_text(metadata.settings)
         if not folder.is_dir():
             raise InputError(f"{folder.name} is not beside {path}.", "Keep the two together, under one name.")
         config = sampling.read_config(folder, metadata.shifts_logits) if generation_config else {}
@@ -43,7 +44,7 @@ class Generator:
         self._sampler = sampling.Sampler(config, metadata.stop_ids, temperature, seed)
         self.images = ImagePrompts(path, options, self.tokenizer) if IMAGES in metadata.usage else None
         can_rewind = backend.can_rewind(bundle)
-        self._decoder = Decoder(backend.run(bundle, options), tasks.of_text(metadata.settings), can_rewind)
+        self._decoder = Decoder(backend.run(bundle, options), task, can_rewind)
 
     def reply(self, prompt: str | History, on_text: Callable[[str], object]) -> Reply:
         """Passes the text to `on_text` piece by piece."""

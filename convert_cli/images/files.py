@@ -2,9 +2,10 @@
 
 import hashlib
 import io
+import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,7 +45,7 @@ class ImageFile:
     @staticmethod
     def of(content: bytes, name: str) -> "ImageFile":
         with _opened(content, name) as image:
-            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+            is_sideways = _orientation(image) in _SIDEWAYS
             size = (image.height, image.width) if is_sideways else image.size
         return ImageFile(hashlib.sha256(content).hexdigest()[:32], name, content, size)
 
@@ -56,14 +57,36 @@ class ImageFile:
     def decoded(self) -> Image.Image:
         """What is transparent becomes white, as in transformers' processors. A colour profile is ignored, as there."""
         with _opened(self.content, self.name) as opened:
-            ImageOps.exif_transpose(opened, in_place=True)
+            if _orientation(opened):
+                ImageOps.exif_transpose(opened, in_place=True)
             image: Image.Image = opened
             if image.mode.startswith("I"):
-                # Pillow would clip 16 bits of grey to 8, and make nearly all of it white.
-                image = image.point(lambda value: value / 257 + 0.5).convert("L")
+                image = _narrowed(image)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
+
+    def without_metadata(self) -> bytes:
+        """A PNG of the decoded pixels alone. A photo's own file may tell where it was taken, and by whom."""
+        image = self.decoded()
+        image.info.clear()
+        image.save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """EXIF that cannot be read says nothing, as to any viewer."""
+    with suppress(SyntaxError, struct.error):
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _narrowed(grey: Image.Image) -> Image.Image:
+    """Pillow would clip 16 bits of grey to 8, and make nearly all of it white."""
+    shades = [round(value / 257) for value in range(1 << 16)]
+    if isinstance(clear := grey.info.pop("transparency", None), int):
+        shades[clear] = 255
+    return grey.convert("I").point(shades, "L")
 
 
 @contextmanager

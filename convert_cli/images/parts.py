@@ -20,6 +20,7 @@ Given = str | Path | bytes | Image.Image | ImageFile
 
 _TYPES, _KEYS = ("image", "image_url"), ("path", "image", "url", "image_url")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+_PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 _SHAPE = 'Write {"type": "image", "path": "photo.jpg"}.'
 
 
@@ -28,7 +29,7 @@ def opened(given: Given, label: str, folder: Path = Path()) -> ImageFile:
     if isinstance(given, ImageFile):
         return given
     if isinstance(given, Image.Image):
-        image = given.convert("RGB") if given.mode in ("CMYK", "YCbCr", "HSV", "F") else given
+        image = given if given.mode in _PNG_MODES else given.convert("I;16" if given.mode == "I" else "RGBA")
         image.save(file := io.BytesIO(), "PNG", compress_level=1, exif=given.getexif())
         given = file.getvalue()
     if isinstance(given, str) and re.match(r"(?i)data:image/[\w.+-]+;base64,", given):

@@ -42,8 +42,11 @@ _ADVICE = {
     "convert again.",
     _ENCODER: "The fault is before the decoder: in the image encoder, or in the tiles that it is given.",
 }
-# These fields of a recipe describe the packages themselves, and preparing an image does not read them.
-_BUILT_IN = ("mean", "std", "marker", "placeholder_id", "feature_width", "bidirectional", "grid_positions")
+# These fields of a recipe describe the packages themselves, or bear only on sizes that the probes' images may lack.
+_BUILT_IN = (
+    *("mean", "std", "marker", "placeholder_id", "feature_width", "bidirectional", "grid_positions"),
+    *("min_pixels", "max_pixels"),
+)
 
 Probes = tuple[tuple[Probe, ...], ImageProbes]
 

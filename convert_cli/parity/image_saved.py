@@ -1,4 +1,4 @@
-"""A saved reference's images: each one's file, what the processor made of it, and a sketch of its features."""
+"""A saved reference's images: each one's pixels, what the processor made of it, and a sketch of its features."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def tensors(results: ImageResults) -> dict[str, Tensor]:
         shown={name: list(map(images.index, shown)) for name, shown in results.shown.items()},
         notes=results.notes,
     )
-    files = {image: _as_tensor(image.content) for image in images}
+    files = {image: _as_tensor(image.without_metadata()) for image in images}
     kinds = {"file": files, "sketch": results.sketches, "quantised": results.quantised}
     named = {f"{_HEADER}.{kind}.{images.index(image)}": x for kind, own in kinds.items() for image, x in own.items()}
     return named | {_HEADER: _as_tensor(header.model_dump_json().encode())}

@@ -34,6 +34,8 @@ _MEASURED_ROWS = 64
 class WithImages(Stateful):
     """Its tokens may be `Placeholder`s, which bring their rows of features with them."""
 
+    pipeline_tag = "image-text-to-text"
+
     @staticmethod
     def applies(settings: Settings) -> bool:
         return settings.images

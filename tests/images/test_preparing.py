@@ -14,7 +14,7 @@ from convert_cli.errors import InputError
 from convert_cli.images import drawing, parts
 from convert_cli.images.files import ImageFile
 from convert_cli.images.tiling import Tiling
-from convert_cli.parity import prompts
+from convert_cli.parity import image_probes, image_saved, prompts
 from convert_cli.source.model import Source
 from convert_cli.source.processor import Processor
 
@@ -158,3 +158,24 @@ def test_a_pillow_image_is_taken_as_its_file_would_be():
     exif[ExifTags.Base.Orientation] = 6
     file = saved(UPRIGHT, "JPEG", exif=exif)
     assert np.array_equal(parts.opened(Image.open(io.BytesIO(file.content)), "it").decoded(), file.decoded())
+
+
+@pytest.mark.parametrize("mode", ["I", "PA", "RGBX", "CMYK", "F"])
+def test_a_pillow_image_of_a_mode_that_png_lacks(mode):
+    assert parts.opened(Image.new(mode, (3, 2)), "it").decoded().size == (3, 2)
+
+
+def test_odd_pngs_are_read_as_a_viewer_reads_them():
+    grey = Image.fromarray(np.array([[0, 257]], np.uint16))
+    assert np.asarray(saved(grey, transparency=0).decoded())[0, :, 0].tolist() == [255, 1]
+    assert np.array_equal(saved(UPRIGHT, exif=b"not EXIF at all").decoded(), UPRIGHT)
+
+
+def test_a_saved_reference_keeps_a_photos_pixels_and_not_its_metadata():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "PRIVATE"
+    photo = saved(UPRIGHT, "JPEG", exif=exif, comment="PRIVATE", icc_profile=b"PRIVATE")
+    results = image_saved.ImageResults({}, {photo: image_probes.Prepared("", 0, None)}, {}, {}, ())
+    stored = image_saved.tensors(results)["images.file.0"].numpy().tobytes()
+    assert b"PRIVATE" not in stored and not Image.open(io.BytesIO(stored)).info
+    assert np.array_equal(ImageFile.of(stored, "").decoded(), photo.decoded())
