@@ -129,13 +129,13 @@ def _prepared(processor: Processor, image: ImageFile) -> Prepared:
 
 
 def _probe(task: WithImages, name: str, prompt: Prompt, ids: list[int], counts: Sequence[int]) -> Probe:
-    """It is compared at its text alone. A model is never trained on what it predicts from an image's tokens."""
+    """It is compared at its text alone. A model is never trained to predict an image's tokens, or from them."""
     stand_ins = [tokens.Encoded(count, (1, count), lambda: np.zeros(0)) for count in counts]
     marked = tokens.with_images(ids, task.recipe.placeholder_id, stand_ins, f"The prompt on line {prompt.line}")
     is_image = [isinstance(token, tokens.Placeholder) for token in marked]
     probe = task.probe(name, marked)
     stops = {*probe.stops, *[is_image.index(True)] * (name == _LATER)}
-    positions = (*(at for at in range(len(ids) - 1) if not is_image[at]), len(ids) - 1)
+    positions = (*(at for at in range(len(ids) - 1) if not any(is_image[at : at + 2])), len(ids) - 1)
     probe = task.suited(dataclasses.replace(probe, positions=positions, stops=tuple(sorted(stops))))
     shown = None if prompt.is_answered or name == _LATER else prompt.text
     return dataclasses.replace(probe, ids=tuple(ids), line=prompt.line or None, prompt=shown)
