@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadfile
 
-.PHONY: install demo test lint conformance models real bench
+.PHONY: install demo test sweeps lint conformance models real bench
 
 install: .venv/installed
 
@@ -14,7 +15,10 @@ demo: install
 	$(BIN)/convert HuggingFaceTB/SmolLM2-135M-Instruct --target ios18
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadfile
+	$(PYTEST) -m "not sweep"
+
+sweeps: install
+	$(PYTEST) -m sweep
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A named figure that a task measures on each probe, with its limit. The gate and the reports need no more of it."""
+"""A figure that a task's gate measures on each probe, such as a cosine, with its name and its limit."""
 
 import math
 from collections.abc import Sequence

@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make lint test
+      - run: make lint test sweeps
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
       - uses: ./

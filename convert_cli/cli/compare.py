@@ -1,4 +1,4 @@
-"""`convert compare`."""
+"""The options and the output of `convert compare`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`convert embed`."""
+"""The options and the output of `convert embed`."""
 
 import json
 from typing import Any

@@ -1,3 +1,5 @@
+"""The options and the output of `convert inspect`."""
+
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

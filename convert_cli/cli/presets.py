@@ -1,4 +1,4 @@
-"""`convert presets`."""
+"""`convert presets`: lists the presets that ship with the program."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`convert verify`."""
+"""The options and the output of `convert verify`."""
 
 from typing import Any
 

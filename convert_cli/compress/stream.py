@@ -1,4 +1,4 @@
-"""Finds the residual stream in a graph, if nothing depends on its basis but matrices and the gains of RMS norms."""
+"""Finds the residual stream in a graph, and whether it can be rotated."""
 
 from dataclasses import dataclass, field
 

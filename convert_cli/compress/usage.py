@@ -1,4 +1,4 @@
-"""Calibration's statistics for one matrix, from which the KL divergence that an error in it adds is estimated."""
+"""Calibration's statistics for one matrix: the moments of its inputs, and how much each of its outputs matters."""
 
 import math
 from dataclasses import dataclass, field

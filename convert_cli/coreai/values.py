@@ -1,4 +1,4 @@
-"""Small operations on the values of a Core AI program. A flexible size is a value of one int32."""
+"""Builds small pieces of a Core AI program, and the arithmetic on its flexible sizes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias

@@ -1,4 +1,4 @@
-"""`convert compare MODEL`."""
+"""`convert compare MODEL`: builds and checks several variants of a model, and reports them side by side."""
 
 import dataclasses
 import tempfile

@@ -1,4 +1,4 @@
-"""`convert MODEL`."""
+"""`convert MODEL`: builds a package, runs the gate on it, and puts it in place."""
 
 import dataclasses
 from dataclasses import dataclass

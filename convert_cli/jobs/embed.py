@@ -1,4 +1,4 @@
-"""`convert embed PACKAGE TEXT...`."""
+"""`convert embed PACKAGE TEXT...`: gives the vector, score or label that a package computes for each text."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The libraries make over a million objects that live to the end, and the collector would scan them again and again."""
+"""Runs Python's garbage collector rarely during a job, since the libraries' million objects all live to its end."""
 
 import gc
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`convert generate PACKAGE [PROMPT]`."""
+"""`convert generate PACKAGE [PROMPT]`: has a package write a reply."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""`convert inspect PACKAGE`."""
+"""`convert inspect PACKAGE`: gathers what a package holds, how it fits a device, and what the lint finds."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`convert verify PACKAGE`."""
+"""`convert verify PACKAGE`: runs the gate on a stored package."""
 
 from pathlib import Path
 from typing import Any

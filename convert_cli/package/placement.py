@@ -1,4 +1,4 @@
-"""What is reported to keep an op off the Neural Engine. Finding nothing promises no placement.
+"""Lists the ops of a saved package that are reported not to run on the Neural Engine.
 
 Each rule names its source, and docs/iphone.md links them. CoreML-LLM is john-rocky/CoreML-LLM.
 """

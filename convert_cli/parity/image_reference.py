@@ -1,4 +1,4 @@
-"""Runs the unpatched model's own tower on its processor's pixels, once for each image, and hands probes the result."""
+"""Computes the reference's features for each image, with the unpatched model's own processor and vision tower."""
 
 import dataclasses
 import inspect

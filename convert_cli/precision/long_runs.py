@@ -1,4 +1,4 @@
-"""Extends a short run of one token to the whole context, in a recurrent layer.
+"""Estimates how large a recurrent state grows if one token repeats for the whole context.
 
 A state that decays slowly grows for as long as its input repeats, far past any headroom. What it would reach is a
 geometric series, so a few measured tokens tell it.

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -57,9 +58,9 @@ def test_gemma_converts_offline_from_the_hub_cache_with_no_noise(tiny, tmp_path)
     done = run("gemma", "--target", "ios18", "--report", "r.json", cwd=tmp_path, **environment)
     assert done.returncode == 0, done.stderr
     assert "PASS" in done.stdout and "simulator" in done.stdout and "\x1b" not in done.stdout + done.stderr
-    assert all(len(line) < 50 and line[0].isupper() and ":" not in line for line in done.stderr.splitlines()), (
-        done.stderr
-    )
+    # On a slow machine a stage also says how far it is.
+    stages = [re.sub(r": \d+% after \d+ s$", "", line) for line in done.stderr.splitlines()]
+    assert all(len(line) < 50 and line[0].isupper() and ":" not in line for line in stages), done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["model"], report["revision"]) == ("google/gemma-4-E2B-it", commit)
     written = [path for path in tmp_path.rglob("*") if path.is_file() and not path.is_relative_to(repository.parent)]

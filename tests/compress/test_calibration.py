@@ -98,9 +98,10 @@ def stored(result):
 
 
 def kl(model, ids, changes):
-    expected = model(ids, use_cache=False).logits.log_softmax(-1)
+    """Some models give fp32 logits, and a softmax in fp32 would add more error than the changes do."""
+    expected = model(ids, use_cache=False).logits.double().log_softmax(-1)
     changed = {path: model.get_parameter(path) + change for path, change in changes.items()}
-    actual = torch.func.functional_call(model, changed, (ids,), {"use_cache": False}).logits.log_softmax(-1)
+    actual = torch.func.functional_call(model, changed, (ids,), {"use_cache": False}).logits.double().log_softmax(-1)
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
@@ -117,6 +118,7 @@ def kl(model, ids, changes):
     ids=["rotated", "whitened and split", "gemma4", "experts", "mamba2", "delta rule"],
 )
 @torch.no_grad()
+@pytest.mark.sweep
 def test_measured_losses_predict_the_kl_of_the_model_itself(kind, changes, most_weights, tiny, tmp_path):
     folder, generator = tiny(kind, **changes), torch.Generator().manual_seed(0)
     source, plan_for = opened(folder, most_weights, rotates=True)

@@ -21,6 +21,7 @@ from tests.images import models
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "qwen3_vl", "idefics3"])
+@pytest.mark.sweep
 def test_a_family_passes_with_one_image_and_with_two(checked, kind):
     (variant,) = checked(kind).report.variants
     assert variant.failures == ()

@@ -7,6 +7,7 @@ from tests.tiny import GEMMAS
 
 
 @pytest.mark.parametrize("kind", GEMMAS)
+@pytest.mark.sweep
 def test_fixed_length(kind, tiny):
     fp32, fp16 = convert_cli.compare(tiny(kind), length=40).variants
     assert [probe.name for probe in fp16.probes][:3] == ["unpadded", "padded left", "padded right"]
@@ -17,6 +18,7 @@ def test_fixed_length(kind, tiny):
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gemma3_text", "gemma3n_text", "gemma4", "llama", "mistral", "gpt2"])
+@pytest.mark.sweep
 def test_stateful(kind, tiny):
     for variant in convert_cli.compare(tiny(kind), context=64).variants:
         assert variant.verdict == "pass", variant.failures

@@ -53,6 +53,7 @@ def test_generate_gives_transformers_greedy_text(chat, smol, cli):
     assert (best - second > margin).float().mean() > 0.5
 
 
+@pytest.mark.sweep
 def test_gpt2s_left_padding_is_held_to_pytorchs_own_rounding_and_no_further(tmp_path):
     done = convert_cli.convert("gpt2", output=tmp_path / "a.mlpackage", length=128, precision="fp32")
     differences = {probe.name: probe.max_abs_diff for probe in done.report.variants[0].probes}

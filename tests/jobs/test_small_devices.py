@@ -30,6 +30,7 @@ from tests.runtime.test_coreml import StandIn
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_each_form_passes_at_the_limits_of_a_whole_package(options, tiny, tmp_path, cli):
     done = convert_cli.convert(tiny("gemma4_text"), **options)
     (variant,) = done.report.variants

@@ -50,6 +50,7 @@ def passes(model, folder, **options):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.sweep
 def test_a_variant(name, tmp_path):
     kind, size, variant, plain = VARIANTS[name]
     model, without = checkpoints.build(kind, **size | variant), checkpoints.build(kind, **size | plain)

@@ -100,6 +100,7 @@ def test_stored_packages_get_warnings_and_no_error():
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_our_packages_have_no_finding(kind, options, converted):
     bundle = Bundle.open(converted(kind, **options))
     assert lint(bundle.whole) == [] and untried.notes(bundle) == ()

@@ -63,6 +63,7 @@ def calls(bundle, spans):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sweep
 def test_the_lint_is_clean_and_nothing_is_in_the_neural_engines_way(kind, form, tiny, tmp_path):
     options = FORMS[form] | {"max_size": "1GB", "last_logits": kind.startswith("gemma"), "verify": False}
     bundle = Bundle.open(convert_cli.convert(tiny(kind, **MODELS[kind]), output=tmp_path / "a", **options).path)

@@ -58,8 +58,9 @@ def router(tmp_path_factory):
 def compared(router):
     home = router[0].parent
     options = {"context": 40, "calibration": "none", "prompts": home / "prompts.jsonl", "output": home / "kept"}
-    # The limit on KL is out of the way, so that only replies decide.
-    return convert_cli.compare(router[0], variants="int8,int4", max_kl=100, **options)
+    # A budget that is given does not grow to meet the gate. With the limit on KL out of the way, only replies decide.
+    (home / "router.toml").write_text('model = "./router"\nweights = "int4"\nbits = 6')
+    return convert_cli.compare(home / "router.toml", variants="int8,int4", max_kl=100, **options)
 
 
 def test_int4_fails_on_its_replies_and_int8_passes(router, compared):

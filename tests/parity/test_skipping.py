@@ -47,6 +47,7 @@ def test_a_conversion_skips_to_the_last_position_and_verify_fills(good):
 
 
 @pytest.mark.parametrize("name", [name for name in MUTATIONS if name != "the first slot's flag lost"])
+@pytest.mark.sweep
 def test_that_probe_alone_catches_each_damage(name, good, judge, tmp_path):
     MUTATIONS[name][0](package := Copy(good.path, tmp_path))
     assert judge(package.save()).verdict == "fail"

@@ -25,6 +25,7 @@ def test_there_are_193_core_ops():
     assert len(catalogue.core_ops()) == 193
 
 
+@pytest.mark.sweep
 def test_a_sample_of_each_family_is_right():
     cases = [case for op in QUICK for case in sweep.cases_of(op)[:2]]
     outcomes = sweep.run(cases, trial.PATCHED)

@@ -34,6 +34,7 @@ def one_export(monkeypatch):
 
 
 @pytest.mark.parametrize("name", hot_spots.HOT_SPOTS)
+@pytest.mark.sweep
 def test_it_passes_with_its_repair_and_fails_without(name, tmp_path, monkeypatch, one_export):
     # Fixed shapes export quickest, so only what concerns a state gets a stateful package.
     has_state = name in (
@@ -69,6 +70,7 @@ def test_it_passes_with_its_repair_and_fails_without(name, tmp_path, monkeypatch
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_repairs_hold_in_other_forms(name, options, tmp_path):
     done = convert(name, tmp_path, **options)
     assert done.passed, done.report.variants[0].failures
