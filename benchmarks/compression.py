@@ -157,7 +157,7 @@ def importance(source: Source, model: Any) -> dict[str, torch.Tensor]:
     for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
         linear.register_forward_pre_hook(record)
     with tempfile.TemporaryDirectory() as scratch:
-        written = calibration.Calibrated(source, None, Settings(), cache.Results(Path(scratch)), silent)
+        written = calibration.Calibrated(source, None, Settings(), cache.KeptResults(Path(scratch)), silent)
     for ids in written.ids.split(2):
         model(ids, use_cache=False)
     return sums

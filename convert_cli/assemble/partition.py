@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convert_cli.assemble.pooling import BYTES_PER_CACHE
+from convert_cli.assemble.joined_caches import BYTES_PER_CACHE
 from convert_cli.assemble.stitch import Lowered, PlannedWeight
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.export import held_caches

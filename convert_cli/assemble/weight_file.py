@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from coremltools.proto import MIL_pb2
 
-from convert_cli.assemble import kernels
+from convert_cli.assemble import conv_weights
 from convert_cli.assemble.blob_writer import BlobWriter
 from convert_cli.assemble.stitch import Lowered, PlannedWeight, Stitched
 from convert_cli.coremltools_internals import helper
@@ -86,7 +86,7 @@ def write(
     offsets: dict[Any, int] = {}
     with BlobWriter(package / WEIGHTS) as blobs, ExitStack() as stack:
         for function in functions:
-            stack.enter_context(kernels.as_matrices(function))
+            stack.enter_context(conv_weights.as_matrices(function))
         for op, weight in weight_ops(functions):
             if weight.path in encoded:
                 encoded[weight.path].emit(op, blobs, ios)

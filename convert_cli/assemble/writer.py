@@ -13,7 +13,7 @@ from typing import Any
 from coremltools.proto import Model_pb2
 
 from convert_cli import disk
-from convert_cli.assemble import description, pooling, weight_file
+from convert_cli.assemble import description, joined_caches, weight_file
 from convert_cli.assemble.origins import origin_of
 from convert_cli.assemble.partition import partition
 from convert_cli.assemble.stitch import Lowered, Stitched, Stitcher
@@ -46,7 +46,7 @@ def write(
     ]
     plan = next(iter(functions.values())).plan
     if plan.interface.cache:
-        pooling.pool([list(package.values()) for package in packages], plan.interface.cache, numbers)
+        joined_caches.pool([list(package.values()) for package in packages], plan.interface.cache, numbers)
     by_function = zip(*(stitcher.layers for stitcher in stitchers.values()), strict=True)
     layers = {layer[0][0]: tuple(value for _, value in layer if value) for layer in by_function}
     origins = {

@@ -10,7 +10,7 @@ from torch.fx import Graph
 from convert_cli.calls import Runtime
 from convert_cli.package import filenames
 from convert_cli.package.metadata import Metadata
-from convert_cli.package.saved import Choice, Decoded, Saved
+from convert_cli.package.saved import Choice, DecodedWeight, Saved
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.source.model import Source
@@ -79,7 +79,7 @@ class Backend(ABC, Generic[Own]):
         """The values that hold the routers' choices, in any of its functions."""
 
     @abstractmethod
-    def decoded(self, saved: Own) -> Mapping[str, Decoded]:
+    def decoded(self, saved: Own) -> Mapping[str, DecodedWeight]:
         """The compressed weights, by the names that their origins give."""
 
     @abstractmethod

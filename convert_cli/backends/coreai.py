@@ -16,21 +16,21 @@ from convert_cli.coreai.summary import summarise
 from convert_cli.errors import ConversionError, InputError
 from convert_cli.package import filenames
 from convert_cli.package.metadata import Metadata
-from convert_cli.package.saved import Choice, Decoded
+from convert_cli.package.saved import Choice, DecodedWeight
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
 from convert_cli.source.model import Source
 
 if TYPE_CHECKING:
     from convert_cli.compress.compressed_tensor import CompressedTensor
-    from convert_cli.coreai.lower.function import Built
+    from convert_cli.coreai.lower.function import LoweredFunction
     from convert_cli.export.pipeline import Plan
 
 # apple/coreai-models advises this as the most for iOS, in the guidance of its `working-with-coreai`.
 _IOS_BYTES = 2 * 10**9
 
 
-class CoreAI(Backend[AIBundle]):
+class CoreAIBackend(Backend[AIBundle]):
     def choose_runtime(self, name: str, settings: Settings) -> str:
         if name not in ("auto", engine.SAVED, engine.WIDENED):
             raise InputError(
@@ -48,7 +48,7 @@ class CoreAI(Backend[AIBundle]):
         # A larger table is split by rows, so that the gate can hold a part of it in fp32.
         return engine.STAGE_WEIGHTS
 
-    def lower(self, plans: Mapping[str, "Plan"], settings: Settings, progress: Progress) -> "Built":
+    def lower(self, plans: Mapping[str, "Plan"], settings: Settings, progress: Progress) -> "LoweredFunction":
         from convert_cli.coreai.lower import function
 
         (plan,) = plans.values()
@@ -57,7 +57,7 @@ class CoreAI(Backend[AIBundle]):
     def write(
         self,
         path: Path,
-        lowered: "Built",
+        lowered: "LoweredFunction",
         packed: Mapping[str, "CompressedTensor"],
         metadata: Metadata,
         progress: Progress,
@@ -103,7 +103,7 @@ class CoreAI(Backend[AIBundle]):
     def choices(self, saved: AIBundle) -> dict[str, Choice]:
         return saved.choices
 
-    def decoded(self, saved: AIBundle) -> Mapping[str, Decoded]:
+    def decoded(self, saved: AIBundle) -> Mapping[str, DecodedWeight]:
         with saved.program() as program:
             return decoding.decoded(program)
 

@@ -21,7 +21,7 @@ from convert_cli.package import filenames, manifest, names
 from convert_cli.package.bundle import Bundle
 from convert_cli.package.metadata import Metadata
 from convert_cli.package.program import Value
-from convert_cli.package.saved import Choice, Decoded
+from convert_cli.package.saved import Choice, DecodedWeight
 from convert_cli.progress import Progress
 from convert_cli.runtime import driver, selection
 from convert_cli.settings import GateOptions, Settings
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from convert_cli.export.pipeline import Plan
 
 
-class CoreML(Backend[Bundle]):
+class CoreMLBackend(Backend[Bundle]):
     def choose_runtime(self, name: str, settings: Settings) -> str:
         return selection.choose_runtime(name, settings.ios)
 
@@ -108,7 +108,7 @@ class CoreML(Backend[Bundle]):
                     counts[router] += 1
         return found
 
-    def decoded(self, saved: Bundle) -> Mapping[str, Decoded]:
+    def decoded(self, saved: Bundle) -> Mapping[str, DecodedWeight]:
         constants = Constants()
 
         def pieces(value: Value) -> Iterator[torch.Tensor]:
@@ -120,7 +120,7 @@ class CoreML(Backend[Bundle]):
             return sizes[:2] if sizes[2:] == (1, 1) else sizes
 
         return {
-            value.name: Decoded(
+            value.name: DecodedWeight(
                 shape(value),
                 torch.float16 if value.type.dtype == "fp16" else torch.float32,
                 partial(pieces, value),

@@ -7,7 +7,7 @@ from convert_cli.chat.messages import History
 from convert_cli.errors import InputError
 from convert_cli.images import tokens
 from convert_cli.images.tiling import Tiling
-from convert_cli.runtime.images import Encoder
+from convert_cli.runtime.images import ImageRunner
 from convert_cli.settings import GateOptions
 from convert_cli.source import image_prompts
 
@@ -16,7 +16,7 @@ _LABEL = "The prompt"
 
 class ImagePrompts:
     def __init__(self, folder: Path, options: GateOptions, tokenizer: Any) -> None:
-        self.encoder, self._tokenizer = Encoder(folder, options), tokenizer
+        self.encoder, self._tokenizer = ImageRunner(folder, options), tokenizer
 
     def encode(self, history: History, most_tokens: int | None, embedding_rows: int | None) -> list[int]:
         """No image is encoded until its tokens are fed, so a prompt that is too long is refused at once."""

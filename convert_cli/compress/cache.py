@@ -54,7 +54,7 @@ def _limit() -> float:
     raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, not {given!r}.", "0 turns the cache off.")
 
 
-class Results:
+class KeptResults:
     """A job's results, by key."""
 
     def __init__(self, scratch: Path, needed_bytes: int = 0) -> None:

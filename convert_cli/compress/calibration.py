@@ -25,7 +25,7 @@ from convert_cli.source.model import Source
 
 class Calibrated:
     def __init__(
-        self, source: Source, given: str | None, settings: Settings, results: cache.Results, progress: Progress
+        self, source: Source, given: str | None, settings: Settings, results: cache.KeptResults, progress: Progress
     ) -> None:
         """`given` is the user's text."""
         self._results, self._progress = results, progress

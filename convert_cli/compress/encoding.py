@@ -98,7 +98,7 @@ class Encoder:
 
     def _pieces(self, number: int | None, layout: Layout, gptq: GPTQ | None) -> Iterator[tuple[int, Tensor]]:
         """The rows of one matrix of the tensor, or of all. Each piece comes with the number of its first row."""
-        # A piece holds whole groups and bands, and its codes fill whole bytes.
+        # A piece holds whole groups and row blocks, and its codes fill whole bytes.
         unit, width = math.lcm(layout.group, 4, gptq.height if gptq else 1), layout.shape[-1]
         height = min(_GPTQ_ROWS, _GPTQ_ELEMENTS // width) if gptq else _PLAIN_ELEMENTS // width
         count = self._height * (self._count if number is None else 1)

@@ -24,12 +24,12 @@ _LARGEST_DIRECTIONS = 8
 # Columns are processed in blocks within blocks. Only the outer blocks use oneDNN, because it keeps a megabyte for each
 # shape of product.
 _OUTER_COLUMNS, _BLOCK_COLUMNS, _INNER_COLUMNS = 512, 32, 16
-# Each band of rows is rounded in this many steps, if that leaves at most this share of the loss.
+# Each row block is rounded in this many steps, if that leaves at most this share of the loss.
 _ROW_STEPS, _MOST_LEFT = 8, 0.85
 
 
 @dataclass(frozen=True)
-class Block:
+class ColumnBlock:
     """Some columns that are to be rounded together. Each tensor has a row for each of them."""
 
     numbers: Tensor
@@ -40,7 +40,7 @@ class Block:
     shares: Tensor
     costs: Tensor
 
-    def sweep(self, aims: Tensor, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    def round_columns(self, aims: Tensor, rounded: Callable[[Tensor], Tensor]) -> Tensor:
         """The rounded values. `aims` is left holding what each was rounded from."""
         values = torch.empty_like(aims)
         for inner in _backwards(range(len(aims)), _INNER_COLUMNS):
@@ -53,7 +53,7 @@ class Block:
 
 
 # Given the numbers of some rows, it returns what rounds a block of their columns.
-Rounder = Callable[[Tensor], Callable[[Block], Tensor]]
+Rounder = Callable[[Tensor], Callable[[ColumnBlock], Tensor]]
 
 
 class GPTQ:
@@ -62,21 +62,21 @@ class GPTQ:
         self._sets = [_Columns(moment, usage.tokens, block) for moment in usage.moments]
         # What an error in each column costs once the others have made up for it.
         self.costs = torch.cat([columns.costs[columns.order.argsort()] for columns in self._sets])
-        bands = None if usage.bands is None else _Bands(usage.bands)
-        self._bands = bands if bands and bands.left <= _MOST_LEFT else None
-        self.costs *= self._bands.left if self._bands else 1
+        row_blocks = None if usage.row_blocks is None else _RowBlocks(usage.row_blocks)
+        self._row_blocks = row_blocks if row_blocks and row_blocks.left <= _MOST_LEFT else None
+        self.costs *= self._row_blocks.left if self._row_blocks else 1
 
     @property
     def height(self) -> int:
         """`round` takes a multiple of this many rows."""
-        return self._bands.order.shape[1] if self._bands else 1
+        return self._row_blocks.order.shape[1] if self._row_blocks else 1
 
     def round(self, rows: Tensor, first: int, rounder: Rounder) -> Tensor:
         """The rounded values of the matrix's rows from number `first` on."""
-        if not self._bands:
+        if not self._row_blocks:
             return self._round(rows, rounder(torch.arange(len(rows))))
         own = slice(first // self.height, (first + len(rows)) // self.height)
-        factors, order = self._bands.factors[own], self._bands.order[own]
+        factors, order = self._row_blocks.factors[own], self._row_blocks.order[own]
         order = order + torch.arange(0, len(rows), self.height)[:, None]
         values, errors = torch.empty_like(rows), rows[order]
         for step in _backwards(range(self.height), self.height // _ROW_STEPS):
@@ -87,7 +87,7 @@ class GPTQ:
             errors[:, step] -= values[index].view_as(targets)
         return values
 
-    def _round(self, rows: Tensor, rounded: Callable[[Block], Tensor]) -> Tensor:
+    def _round(self, rows: Tensor, rounded: Callable[[ColumnBlock], Tensor]) -> Tensor:
         values, first = rows.new_empty(rows.T.shape), 0
         for columns in self._sets:
             values.index_copy_(0, first + columns.order, columns.round(rows, first, rounded))
@@ -117,7 +117,7 @@ class _Columns:
         # Row j holds how much of each later column's error is added to column j.
         self._shares = factor.div_(pivots).T
 
-    def round(self, rows: Tensor, first: int, rounded: Callable[[Block], Tensor]) -> Tensor:
+    def round(self, rows: Tensor, first: int, rounded: Callable[[ColumnBlock], Tensor]) -> Tensor:
         """The rounded values, with one row for each of these columns."""
         numbers, shares, costs = first + self.order, self._shares, self.costs / self.costs.max()
         errors = rows.T[numbers].contiguous()
@@ -129,12 +129,12 @@ class _Columns:
                 done = slice(own.stop, outer.stop)
                 carried, within = values[own].addmm_(shares[own, done], errors[done]), shares[own, own].contiguous()
                 aims = torch.addmm(carried, within, errors[own])
-                values[own] = rounded(Block(numbers[own], carried + errors[own], aims, within, costs[own]))
+                values[own] = rounded(ColumnBlock(numbers[own], carried + errors[own], aims, within, costs[own]))
                 errors[own] -= values[own]
         return values
 
 
-class _Bands:
+class _RowBlocks:
     """Rows that make up for each other's errors."""
 
     def __init__(self, moments: Tensor) -> None:
@@ -142,8 +142,8 @@ class _Bands:
         sizes = moments.diagonal(0, 1, 2)
         self.order = sizes.argsort(stable=True)
         sizes += 0.3 * sizes + 0.1 * sizes.mean(1, keepdim=True) + 1e-9
-        bands = torch.arange(len(moments))[:, None, None]
-        self.factors = torch.linalg.cholesky(moments[bands, self.order[..., None], self.order[:, None]])
+        row_blocks = torch.arange(len(moments))[:, None, None]
+        self.factors = torch.linalg.cholesky(moments[row_blocks, self.order[..., None], self.order[:, None]])
         steps = _backwards(range(sizes.shape[1]), sizes.shape[1] // _ROW_STEPS)
         # The share of the loss that remains.
         self.left = float(sum(self.factors[:, step, step].square().sum() for step in steps) / sizes.sum())

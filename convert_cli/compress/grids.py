@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from convert_cli.compress.gptq import Block, Rounder
+from convert_cli.compress.gptq import ColumnBlock, Rounder
 
 # How much of a block's range its grid may span. Clipping an extreme weight gives the others finer steps.
 _SPANS = (1.06, 1.02, 0.98, 0.94, 0.9, 0.85, 0.78)
@@ -44,11 +44,11 @@ class Grid:
         places = torch.arange(first, first + count) % height
         return Grid(self.bits, self.scales[places], self.lowest[places])
 
-    def _round(self, rows: Tensor, block: Block) -> Tensor:
+    def _round(self, rows: Tensor, block: ColumnBlock) -> Tensor:
         """This grid has one scale for each row."""
         scales, lowest = self.scales[rows, 0], self.lowest[rows, 0]
         highest = lowest + 2**self.bits - 1
-        return block.sweep(block.aims / scales, lambda x: x.round().clamp_(lowest, highest)).mul_(scales)
+        return block.round_columns(block.aims / scales, lambda x: x.round().clamp_(lowest, highest)).mul_(scales)
 
     @property
     def operands(self) -> dict[str, Tensor]:
@@ -61,14 +61,14 @@ class _Unchosen(Grid):
 
     dtype: torch.dtype = torch.float16
 
-    def _round(self, rows: Tensor, block: Block) -> Tensor:
+    def _round(self, rows: Tensor, block: ColumnBlock) -> Tensor:
         """Rounds the block with several scales side by side, and keeps the one that loses least in each row."""
         size, count = block.aims.shape
         low, span = _range(block.targets)
         scales = span / 15 * (_GPTQ_SPANS - _LESS_PER_DOUBLING * min(2, math.log2(size / 32)))
         lowest = ((low + span / 2) / scales - 7.5).round_().clamp_(-15, 0).flatten()
         aims, highest, scales = (block.aims[:, None] / scales).view(size, -1), lowest + 15, scales.flatten()
-        steps = block.sweep(aims, lambda x: x.round().clamp_(lowest, highest))
+        steps = block.round_columns(aims, lambda x: x.round().clamp_(lowest, highest))
         misses = aims.sub_(steps)
         losses = (block.costs @ misses.square()) * scales.square()
         best = losses.view(-1, count).T.contiguous().argmin(1) * count + torch.arange(count)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convert_cli.compress.gptq import Block, Rounder
+from convert_cli.compress.gptq import ColumnBlock, Rounder
 
 _BINS = 1024
 _ROUNDS, _MOVES = 24, 16
@@ -33,14 +33,14 @@ class Palettes:
     def rounder(self, count: int) -> Rounder:
         """For the `count` rows that these palettes belong to."""
 
-        def for_rows(rows: Tensor) -> Callable[[Block], Tensor]:
+        def for_rows(rows: Tensor) -> Callable[[ColumnBlock], Tensor]:
             entries = self.entries if len(rows) == count else self.entries[rows * len(self.entries) // count]
             borders = _borders(entries)
 
             def rounded(values: Tensor) -> Tensor:
                 return entries.gather(1, torch.searchsorted(borders, values.view(len(entries), -1))).view(-1)
 
-            return lambda block: block.sweep(block.aims, rounded)
+            return lambda block: block.round_columns(block.aims, rounded)
 
         return for_rows
 

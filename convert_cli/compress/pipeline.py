@@ -93,7 +93,7 @@ class _Job:
     def run(self, source: Source, user_text: str | None, folder: Path) -> Compressed:
         compression, needed = self._compression, self._needed_bytes()
         disk.check_room(folder, needed)
-        self._results = cache.Results(folder, needed)
+        self._results = cache.KeptResults(folder, needed)
         if compression.is_calibrated:
             self._calibrated = Calibrated(source, user_text, self._settings, self._results, self._progress)
         estimates = {entry.path: self._estimates(entry) for entry in self._entries if self._layouts[entry.path]}

@@ -49,7 +49,7 @@ class Backpropagation:
                 self._firsts.setdefault(model_path(source.target), number)
 
     def measure(
-        self, matrices: Mapping[str, Tensor], results: cache.Results, key: str, progress: Progress
+        self, matrices: Mapping[str, Tensor], results: cache.KeptResults, key: str, progress: Progress
     ) -> dict[Name, str]:
         """Saves the usage of each of `matrices` that the text reaches, and returns their keys in `results`.
 

@@ -13,8 +13,8 @@ from convert_cli.source.bases import Basis
 # A wider matrix has a second moment for each of several sets of columns.
 WIDEST_MOMENT = 8192
 _MOMENT_COLUMNS, _MOMENT_TOKENS = 256, 1024
-# Rows are related to each other within bands of one of these heights, which is about a head of attention.
-_BANDS = (128, 64)
+# Rows are related to each other within row blocks of one of these heights, which is about a head of attention.
+_ROW_BLOCK_HEIGHTS = (128, 64)
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,23 @@ class Usage:
     moments: list[Tensor]
     row_shares: Tensor
     tokens: int
-    # `[bands, height, height]`: the blocks on the diagonal of the gradients' second moment.
-    bands: Tensor | None = None
+    # `[row blocks, height, height]`: the blocks on the diagonal of the gradients' second moment.
+    row_blocks: Tensor | None = None
 
     def changed(self, basis: Basis | None, scale: float, rows: slice) -> "Usage":
         """The usage of some rows of the matrix, once it has been scaled and put into another basis."""
-        moments, shares, bands = self.moments, self.row_shares / scale**2, self.bands
+        moments, shares, row_blocks = self.moments, self.row_shares / scale**2, self.row_blocks
         if basis:
             moments = [basis.inputs(basis.inputs(moment).T) for moment in moments]
         if basis and basis.rotated_rows:
-            shares, bands = shares.mean().expand_as(shares), None
-        return Usage(moments, shares[rows], self.tokens, bands if len(shares[rows]) == len(shares) else None)
+            shares, row_blocks = shares.mean().expand_as(shares), None
+        return Usage(moments, shares[rows], self.tokens, row_blocks if len(shares[rows]) == len(shares) else None)
 
     @staticmethod
     def read(stored: dict[str, Any]) -> "Usage":
         """From the result of `Tally.stored`."""
         moments = [_mirrored(_upper_moment(part) if torch.is_tensor(part) else part) for part in stored["moments"]]
-        return Usage(moments, stored["row_shares"], stored["tokens"], stored["bands"])
+        return Usage(moments, stored["row_shares"], stored["tokens"], stored["row_blocks"])
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Tally:
     rows: Tensor
     # The samples are the largest thing that calibration holds, so they are kept in bf16.
     samples: list[Tensor] = field(default_factory=list)
-    bands: Tensor | None = None
+    row_blocks: Tensor | None = None
 
     def add_product(self, inputs: Tensor, gradient: Tensor) -> None:
         """Each token is weighted by how much the predictions depend on the product's result for it."""
@@ -59,10 +59,10 @@ class Tally:
         self.rows += sizes @ squares
         self.samples.append((inputs * squares.sum(1, keepdim=True).sqrt_()).bfloat16())
         # The rows of a tall matrix are an MLP's neurons or a head's tokens, which cannot stand in for each other.
-        height = next((height for height in _BANDS if len(self.rows) % height == 0), None)
+        height = next((height for height in _ROW_BLOCK_HEIGHTS if len(self.rows) % height == 0), None)
         if height and len(self.rows) <= 2 * inputs.shape[1]:
             parts = (gradient * sizes.sqrt_()[:, None]).view(len(gradient), -1, height).transpose(0, 1)
-            self.bands = parts.mT @ parts + (0 if self.bands is None else self.bands)
+            self.row_blocks = parts.mT @ parts + (0 if self.row_blocks is None else self.row_blocks)
 
     def add_lookup(self, ids: Tensor, gradient: Tensor) -> None:
         """An error in a table's row is multiplied by the gradient, so the gradient takes the place of the input."""
@@ -79,7 +79,7 @@ class Tally:
         # An expert sees so few tokens that they take less room than their second moment.
         moments = [part.clone() if 4 * tokens <= part.shape[1] else _upper_moment(part) for part in sets]
         shares = self.rows / total / (2 * all_tokens)
-        return {"moments": moments, "row_shares": shares, "tokens": tokens, "bands": self.bands}
+        return {"moments": moments, "row_shares": shares, "tokens": tokens, "row_blocks": self.row_blocks}
 
 
 def stored_bytes(shape: torch.Size, tokens: int) -> int:

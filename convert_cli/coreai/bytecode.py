@@ -17,7 +17,7 @@ _PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
-class Blob:
+class ResourceBlob:
     alignment: int
     offset: int
     size: int
@@ -91,7 +91,7 @@ class Bytecode:
             yield from content.pieces
             position += len(head) + content.size
 
-    def _find_blobs(self, file: BinaryIO) -> dict[str, Blob]:
+    def _find_blobs(self, file: BinaryIO) -> dict[str, ResourceBlob]:
         file.seek(self._sections[_STRINGS].offset)
         lengths = [_number(file) for _ in range(_number(file))]
         strings = [file.read(length)[:-1] for length in reversed(lengths)]
@@ -107,7 +107,7 @@ class Bytecode:
             file.seek(start)
             alignment, own_size = _number(file), _number(file)
             self._keys.append(key)
-            blobs[strings[key].decode()] = Blob(alignment, start + size - own_size, own_size)
+            blobs[strings[key].decode()] = ResourceBlob(alignment, start + size - own_size, own_size)
             start += size
         return blobs
 

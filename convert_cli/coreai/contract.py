@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from convert_cli.coreai.bundle import HASH, VERSION, AIBundle
 from convert_cli.coreai.program import FUNCTION
-from convert_cli.coreai.summary import Feature, Summary
+from convert_cli.coreai.summary import Argument, Summary
 from convert_cli.package import filenames
 
 
@@ -55,9 +55,9 @@ def _of_function(bundle: AIBundle, summary: Summary) -> Iterator[str]:
     if summary.functions != (FUNCTION,):
         yield f"The program must have the one function {FUNCTION}."
     # CoreAISequentialEngine.swift and CoreAIPipelinedEngine.swift take inputs and outputs by their order.
-    if list(summary.inputs.items()) != [(name, Feature("int32", (1, None))) for name in ("input_ids", "position_ids")]:
+    if list(summary.inputs.items()) != [(name, Argument("int32", (1, None))) for name in ("input_ids", "position_ids")]:
         yield "The inputs must be input_ids and then position_ids, both int32 [1, any]."
-    logits = Feature("fp16", (1, None, _language(bundle).get("vocab_size")))
+    logits = Argument("fp16", (1, None, _language(bundle).get("vocab_size")))
     if next(iter(summary.outputs.values()), None) != logits:
         yield f"The first output must be the logits, {logits}."
     if summary.wrong_sizes:

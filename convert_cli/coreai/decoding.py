@@ -11,7 +11,7 @@ import torch
 
 from convert_cli.coreai.program import DECODERS, Program, blob_name
 from convert_cli.coreai.values import DTYPES, Value, element
-from convert_cli.package.saved import Decoded
+from convert_cli.package.saved import DecodedWeight
 from convert_cli.source.deferred import PIECE_ELEMENTS
 
 
@@ -40,13 +40,13 @@ class _Operand:
         return torch.from_numpy(numbers.reshape(-1, self.width)[own - own[0]])
 
 
-def decoded(program: Program) -> dict[str, Decoded]:
+def decoded(program: Program) -> dict[str, DecodedWeight]:
     found = {}
     for op in (op for op in program.ops if op.name in DECODERS):
         shape, is_palette = tuple(op.result.type.shape), op.name.endswith("lut_to_dense")
         operands = [_operand(program, value, len(shape) - 1) for value in op.operands if blob_name(value)]
         dtype = torch.float16 if element(op.result) == "f16" else torch.float32
-        found[program.names[op.result]] = Decoded(shape, dtype, partial(_pieces, is_palette, *operands))
+        found[program.names[op.result]] = DecodedWeight(shape, dtype, partial(_pieces, is_palette, *operands))
     return found
 
 

@@ -16,7 +16,7 @@ _MOST_IN_A_CALL = 1024
 
 
 @dataclass(frozen=True)
-class Feature:
+class Argument:
     dtype: str
     # A flexible size is None.
     shape: tuple[int | None, ...]
@@ -31,9 +31,9 @@ class Feature:
 @dataclass(frozen=True)
 class Summary:
     functions: tuple[str, ...]
-    inputs: dict[str, Feature]
-    outputs: dict[str, Feature]
-    states: dict[str, Feature]
+    inputs: dict[str, Argument]
+    outputs: dict[str, Argument]
+    states: dict[str, Argument]
     # The bytes of each weight, by its format.
     weights: dict[str, list[int]]
     weight_count: int
@@ -92,9 +92,9 @@ def summarise(bundle: AIBundle) -> Summary:
         )
 
 
-def _feature(kind: ir.RankedTensorType) -> Feature:
+def _feature(kind: ir.RankedTensorType) -> Argument:
     dtype = str(kind.element_type)
-    return Feature(_NAMES.get(dtype, dtype), tuple(size if size >= 0 else None for size in kind.shape))
+    return Argument(_NAMES.get(dtype, dtype), tuple(size if size >= 0 else None for size in kind.shape))
 
 
 def _weight(op: values.Op) -> tuple[str, int] | None:

@@ -1,8 +1,8 @@
 """A transformers cache whose keys and values live in Core ML states.
 
 The states never enter torch.export. One functional op stands for "write these, and read what attention may see". Its
-first argument is a handle, which is a scalar buffer that names the cache. `assemble/pooling.py` later moves the caches
-into the package's states.
+first argument is a handle, which is a scalar buffer that names the cache. `assemble/joined_caches.py` later moves the
+caches into the package's states.
 """
 
 import sys

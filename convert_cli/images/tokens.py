@@ -10,7 +10,7 @@ from convert_cli.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class EncodedImage:
     """An image's rows of features, which are computed when the first of them is needed."""
 
     count: int
@@ -26,10 +26,10 @@ class Encoded:
 class Placeholder(int):
     """It equals only the same row of the same image, so a cache that holds one image is never taken for another's."""
 
-    image: Encoded
+    image: EncodedImage
     row: int
 
-    def __new__(cls, token: int, image: Encoded, row: int) -> "Placeholder":
+    def __new__(cls, token: int, image: EncodedImage, row: int) -> "Placeholder":
         self = super().__new__(cls, token)
         self.image, self.row = image, row
         return self
@@ -56,7 +56,7 @@ def expanded(text: str, marker: str, replacements: Sequence[str], label: str) ->
     return first + "".join(image + following for image, following in zip(replacements, rest, strict=True))
 
 
-def with_images(ids: Sequence[int], placeholder: int, images: Sequence[Encoded], label: str) -> list[int]:
+def with_images(ids: Sequence[int], placeholder: int, images: Sequence[EncodedImage], label: str) -> list[int]:
     """Ties each placeholder to its row of features."""
     rows = [Placeholder(placeholder, image, row) for image in images for row in range(image.count)]
     if (count := ids.count(placeholder)) != len(rows):

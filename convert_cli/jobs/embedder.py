@@ -14,7 +14,7 @@ from convert_cli.package import filenames
 from convert_cli.parity import tokenizer_check
 from convert_cli.settings import GateOptions
 from convert_cli.source import tokenizer as tokenizers
-from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
+from convert_cli.tasks.tokenising import Encoded, PackageUsage, Text, TextEncoder
 from convert_cli.tasks.vector import VectorTask
 
 

@@ -17,7 +17,7 @@ _ALL_BUT_POSITIONS = [True, True, False, True]
 
 
 def shape(handle: Node, positions: int) -> tuple[int, ...]:
-    """The shape of a handle's state. It always has rank 4, as `assemble/pooling.py` needs."""
+    """The shape of a handle's state. It always has rank 4, as `assemble/joined_caches.py` needs."""
     user = next(iter(handle.users))
     if user.target is TEXT_START:
         return 1, 1, 1, 1

@@ -25,7 +25,7 @@ class Saved(Protocol):
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedWeight:
     """A compressed weight as the saved program decodes it."""
 
     shape: tuple[int, ...]

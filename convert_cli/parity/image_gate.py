@@ -30,7 +30,7 @@ from convert_cli.parity.reference import Reference
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.parity.text_gate import TextGate
 from convert_cli.progress import Progress
-from convert_cli.runtime.images import Encoder
+from convert_cli.runtime.images import ImageRunner
 from convert_cli.settings import GateOptions
 from convert_cli.source.model import Source
 from convert_cli.tasks.images import WithImages
@@ -52,7 +52,7 @@ Probes = tuple[tuple[Probe, ...], ImageProbes]
 
 
 @dataclass(frozen=True)
-class Results:
+class ImageReference:
     logits: Reference
     images: ImageResults
     # None for saved results.
@@ -60,7 +60,7 @@ class Results:
 
 
 @dataclass(frozen=True)
-class ImageGate(Gate[Probes, Results]):
+class ImageGate(Gate[Probes, ImageReference]):
     task: WithImages
     options: GateOptions
     progress: Progress
@@ -77,15 +77,19 @@ class ImageGate(Gate[Probes, Results]):
         quick = self._text.quick_probes(source, probes[0], bundle)
         return (quick, probes[1]) if quick else None
 
-    def reference(self, source: Source, probes: Probes) -> Results:
+    def reference(self, source: Source, probes: Probes) -> ImageReference:
         (plain, found), model = probes, source.load()
         encoded = found.encoded = found.encoded or image_reference.encoded(model, found, self.progress)
         ordered = sorted((*plain, *found.probes), key=lambda probe: probe.line or 0)
         logits = self._text.reference(source, image_reference.showing(ordered, found, model, encoded))
         sketches = {image: image_reference.sketch(result) for image, result in encoded.items()}
-        return Results(logits, ImageResults(found.shown, found.prepared, sketches, {}, tuple(found.notes)), found)
+        return ImageReference(
+            logits, ImageResults(found.shown, found.prepared, sketches, {}, tuple(found.notes)), found
+        )
 
-    def with_weights_of(self, bundle: Saved, results: Results, source: Source, scratch: Path | None) -> Results:
+    def with_weights_of(
+        self, bundle: Saved, results: ImageReference, source: Source, scratch: Path | None
+    ) -> ImageReference:
         if not bundle.metadata.settings.weights:
             return results
         assert results.probes
@@ -98,13 +102,15 @@ class ImageGate(Gate[Probes, Results]):
             bundle, dataclasses.replace(results.logits, probes=probes), source, scratch
         )
         sketches = {image: image_reference.sketch(result) for image, result in encoded.items()}
-        return Results(
+        return ImageReference(
             dataclasses.replace(results.logits, quantised=rounded.quantised),
             dataclasses.replace(results.images, quantised=sketches),
         )
 
-    def check(self, bundle: Saved, results: Results, history: History, budget_for: BudgetFor | None = None) -> Report:
-        encoder, images, logits = Encoder(bundle.path, self.options, self.progress), results.images, results.logits
+    def check(
+        self, bundle: Saved, results: ImageReference, history: History, budget_for: BudgetFor | None = None
+    ) -> Report:
+        encoder, images, logits = ImageRunner(bundle.path, self.options, self.progress), results.images, results.logits
         errors = _errors(encoder, images.quantised or images.sketches)
         most = max(limits.of_rounding(self.task.settings).max_drift or 0, self.options.max_drift or 0)
         failures = [Failure(_PREPARATION, reason) for reason in misprepared(encoder.recipe, self.task.recipe, images)]
@@ -131,35 +137,35 @@ class ImageGate(Gate[Probes, Results]):
         return dataclasses.replace(report, verdict=variant.verdict, variants=(variant,), notes=notes)
 
     def _with_features(
-        self, probe: Probe, encoder: Encoder, images: ImageResults, errors: dict[ImageFile, float]
+        self, probe: Probe, encoder: ImageRunner, images: ImageResults, errors: dict[ImageFile, float]
     ) -> Probe:
         """An image with too many or too few rows has failed already, and is made to fit so that the rest is checked."""
         if probe.name not in images.shown:
             return probe
 
-        def fitted(image: ImageFile) -> tokens.Encoded:
+        def fitted(image: ImageFile) -> tokens.EncodedImage:
             own, count = encoder.encoded(image), images.prepared[image].tokens
             rows = own.features if own.count == count else np.resize(own.features, (count, own.features.shape[1]))
-            return tokens.Encoded(count, own.grid, lambda: rows)
+            return tokens.EncodedImage(count, own.grid, lambda: rows)
 
         shown = list(map(fitted, images.shown[probe.name]))
         ids = tokens.with_images(probe.ids, self.task.recipe.placeholder_id, shown, f"The probe '{probe.name}'")
         error = max(errors.get(image, 0.0) for image in images.shown[probe.name])
         return dataclasses.replace(probe, ids=tuple(ids), input_error=error)
 
-    def serialise(self, results: Results, inputs: Inputs) -> bytes:
+    def serialise(self, results: ImageReference, inputs: Inputs) -> bytes:
         return saved.serialise(results.logits, self.task.settings, inputs, image_saved.tensors(results.images))
 
-    def load(self, path: Path) -> tuple[Results, str, Inputs]:
+    def load(self, path: Path) -> tuple[ImageReference, str, Inputs]:
         logits, fingerprint, inputs = self._text.load(path)
-        return Results(logits, image_saved.load(path)), fingerprint, inputs
+        return ImageReference(logits, image_saved.load(path)), fingerprint, inputs
 
-    def saved_for(self, bundle: Saved, results: Results, tokenizer: Any) -> Results | None:
+    def saved_for(self, bundle: Saved, results: ImageReference, tokenizer: Any) -> ImageReference | None:
         logits = self._text.saved_for(bundle, results.logits, tokenizer)
         images = (
             results.images if bundle.metadata.settings.weights else dataclasses.replace(results.images, quantised={})
         )
-        return Results(logits, images) if logits else None
+        return ImageReference(logits, images) if logits else None
 
 
 def misprepared(recipe: Recipe, built_for: Recipe, images: ImageResults) -> Iterator[str]:
@@ -177,7 +183,7 @@ def misprepared(recipe: Recipe, built_for: Recipe, images: ImageResults) -> Iter
             yield f"{lead_in} other tiles than the processor, or in another order"
 
 
-def _errors(encoder: Encoder, sketches: Mapping[ImageFile, torch.Tensor]) -> dict[ImageFile, float]:
+def _errors(encoder: ImageRunner, sketches: Mapping[ImageFile, torch.Tensor]) -> dict[ImageFile, float]:
     """The relative error of each image's features, if they have the right number of rows."""
     errors = {}
     for image, expected in sketches.items():

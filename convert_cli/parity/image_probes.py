@@ -130,7 +130,7 @@ def _prepared(processor: Processor, image: ImageFile) -> Prepared:
 
 def _probe(task: WithImages, name: str, prompt: Prompt, ids: list[int], counts: Sequence[int]) -> Probe:
     """It is compared at its text alone. A model is never trained to predict an image's tokens, or from them."""
-    stand_ins = [tokens.Encoded(count, (1, count), lambda: np.zeros(0)) for count in counts]
+    stand_ins = [tokens.EncodedImage(count, (1, count), lambda: np.zeros(0)) for count in counts]
     marked = tokens.with_images(ids, task.recipe.placeholder_id, stand_ins, f"The prompt on line {prompt.line}")
     is_image = [isinstance(token, tokens.Placeholder) for token in marked]
     probe = task.probe(name, marked)

@@ -9,7 +9,7 @@ from convert_cli.parity.passages import PASSAGES
 from convert_cli.parity.prompts import Prompt
 from convert_cli.parity.suite import MOST_PROMPT_TOKENS
 from convert_cli.source.model import Source
-from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
+from convert_cli.tasks.tokenising import Encoded, PackageUsage, Text, TextEncoder
 from convert_cli.tasks.vector import Case, VectorTask
 
 # Every text costs a package of one long length as much as a full one, so such a package gets fewer.

@@ -23,7 +23,7 @@ from convert_cli.parity.record import MEASURED_SCHEMA, BadOp, Failure, MeasuredP
 from convert_cli.parity.vector_reference import Cases, Results
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions
-from convert_cli.tasks.text_encoder import PackageUsage
+from convert_cli.tasks.tokenising import PackageUsage
 from convert_cli.tasks.vector import Compared, VectorTask
 from convert_cli.version import __version__
 

@@ -16,7 +16,7 @@ from convert_cli.progress import Progress
 from convert_cli.source import deferred
 from convert_cli.source.model import layers
 from convert_cli.tasks.probes import Probe
-from convert_cli.tasks.text_encoder import Encoded, PackageUsage
+from convert_cli.tasks.tokenising import Encoded, PackageUsage
 from convert_cli.tasks.vector import Case, VectorTask
 from convert_cli.torch_internals import tree_leaves
 

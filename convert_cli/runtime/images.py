@@ -12,7 +12,7 @@ from convert_cli.errors import InputError
 from convert_cli.images.files import ImageFile
 from convert_cli.images.recipe import IMAGES, Recipe
 from convert_cli.images.tiling import Tiling
-from convert_cli.images.tokens import Encoded
+from convert_cli.images.tokens import EncodedImage
 from convert_cli.package import filenames
 from convert_cli.package.bundle import Bundle
 from convert_cli.progress import Progress, silent
@@ -21,7 +21,7 @@ from convert_cli.settings import GateOptions
 from convert_cli.tasks import image_encoder
 
 
-class Encoder:
+class ImageRunner:
     def __init__(self, folder: Path, options: GateOptions, progress: Progress = silent) -> None:
         self._options, self._progress = options, progress
         try:
@@ -30,13 +30,13 @@ class Encoder:
             self.bundle = Bundle.open(folder).companions[entry["encoder"]]
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"The manifest of {folder} has no sound entry for images.", "Convert it again.") from error
-        self._known: dict[ImageFile, Encoded] = {}
+        self._known: dict[ImageFile, EncodedImage] = {}
 
-    def encoded(self, image: ImageFile) -> Encoded:
+    def encoded(self, image: ImageFile) -> EncodedImage:
         """An image is encoded at most once, however many prompts or turns show it."""
         if image not in self._known:
             tiling = Tiling(image, self.recipe)
-            self._known[image] = Encoded(tiling.tokens, tiling.grid, lambda: self._features(tiling))
+            self._known[image] = EncodedImage(tiling.tokens, tiling.grid, lambda: self._features(tiling))
         return self._known[image]
 
     def keep_only(self, images: list[ImageFile]) -> None:

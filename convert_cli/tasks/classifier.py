@@ -10,7 +10,7 @@ from convert_cli.measures import Measure
 from convert_cli.tasks import sample_texts
 from convert_cli.tasks.embedding import pool, pooled
 from convert_cli.tasks.text import LOGITS
-from convert_cli.tasks.text_encoder import PackageUsage, Text
+from convert_cli.tasks.tokenising import PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared, VectorTask
 
 if TYPE_CHECKING:

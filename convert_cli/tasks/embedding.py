@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convert_cli.measures import Measure
-from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text
+from convert_cli.tasks.tokenising import Encoded, PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared, VectorTask
 
 if TYPE_CHECKING:

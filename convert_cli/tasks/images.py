@@ -115,7 +115,7 @@ class WithImages(Stateful):
         count = min(len(rows), _MEASURED_ROWS)
         longest = np.linalg.norm(rows, axis=1).argsort(kind="stable")[-max(1, count // 4) :]
         chosen = rows[sorted({*longest, *np.linspace(0, len(rows) - 1, count - len(longest), dtype=int)})]
-        image, token = tokens.Encoded(len(chosen), (1, len(chosen)), lambda: chosen), self.recipe.placeholder_id
+        image, token = tokens.EncodedImage(len(chosen), (1, len(chosen)), lambda: chosen), self.recipe.placeholder_id
         return self.first_feed([int(not token), *tokens.with_images([token] * len(chosen), token, [image], "")])
 
     def call(self, caller: Caller, ids: Sequence[int], earlier: int, rows: Sequence[int]) -> Call:

@@ -12,7 +12,7 @@ from convert_cli.measures import Measure
 from convert_cli.tasks import classifier, sample_texts
 from convert_cli.tasks.classifier import Classifier
 from convert_cli.tasks.embedding import pool
-from convert_cli.tasks.text_encoder import PackageUsage, Text
+from convert_cli.tasks.tokenising import PackageUsage, Text
 from convert_cli.tasks.vector import Case, Compared
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ from convert_cli.interface import Input, Interface
 from convert_cli.measures import Measure
 from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions, Settings
-from convert_cli.tasks import calibration_text, sample_texts, text_encoder
+from convert_cli.tasks import calibration_text, sample_texts, tokenising
 from convert_cli.tasks.fixed import MASK
 from convert_cli.tasks.static import Static
 from convert_cli.tasks.task import TOKENS, Calibration, Task, integers
-from convert_cli.tasks.text_encoder import Encoded, PackageUsage, Text, TextEncoder
+from convert_cli.tasks.tokenising import Encoded, PackageUsage, Text, TextEncoder
 
 if TYPE_CHECKING:
     from convert_cli.export.step import Step
@@ -254,7 +254,7 @@ def _separator(source: "Source") -> int | None:
     if not is_given or not any(types) or getattr(source.config, "type_vocab_size", 2) < 2:
         return None
     separator = ids[types.index(1) - 1] if 1 in types else -1
-    if types != text_encoder.types(ids, separator):
+    if types != tokenising.types(ids, separator):
         raise InputError(f"The tokenizer of {source.location} gives a pair the token types {types}, unlike BERT's.")
     return separator
 

@@ -27,7 +27,7 @@ def job(tmp_path, folder):
 
     def start():
         (scratch := tmp_path / f"job-{next(numbers)}").mkdir()
-        return cache.Results(scratch)
+        return cache.KeptResults(scratch)
 
     return start
 

@@ -123,7 +123,7 @@ def test_measured_losses_predict_the_kl_of_the_model_itself(kind, changes, most_
     folder, generator = tiny(kind, **changes), torch.Generator().manual_seed(0)
     source, plan_for = opened(folder, most_weights, rotates=True)
     model = AutoModelForCausalLM.from_pretrained(folder, **exporting.IMPLEMENTATIONS).double()
-    calibrated = calibration.Calibrated(source, None, SETTINGS, cache.Results(tmp_path), silent)
+    calibrated = calibration.Calibrated(source, None, SETTINGS, cache.KeptResults(tmp_path), silent)
     parts = inventory.matrices(inventory.weights_of(plan_for(SETTINGS)))
     matrices = [path for path, weight in model.named_parameters() if inventory.is_matrix(weight)]
     stacks = [path for path in matrices if model.get_parameter(path).dim() == 3]

@@ -164,7 +164,7 @@ def test_rows_make_up_for_each_other_where_their_gradients_are_related(name, enc
     usage = usage_of(inputs[:500], gradient[:500])
     both, columns_only = (
         loss(encode(weight, name, usage=one), weight, inputs[500:], gradient[500:])
-        for one in (usage, dataclasses.replace(usage, bands=None))
+        for one in (usage, dataclasses.replace(usage, row_blocks=None))
     )
     assert both < columns_only / 2
 

@@ -15,12 +15,12 @@ from convert_cli import backends, tasks
 from convert_cli.coreai import contract, installation, internals, stop_tokens
 from convert_cli.coreai.bundle import AIBundle
 from convert_cli.coreai.program import producer
-from convert_cli.coreai.summary import Feature, summarise
+from convert_cli.coreai.summary import Argument, summarise
 from convert_cli.settings import GateOptions
 from convert_cli.tasks.decoding import Decoder
 from tests import tiny as checkpoints
 
-CACHE = Feature("fp16", (2, 1, 2, None, 8))
+CACHE = Argument("fp16", (2, 1, 2, None, 8))
 
 
 def test_its_files_and_metadata(bundle):
@@ -40,9 +40,9 @@ def test_its_files_and_metadata(bundle):
 def test_its_function_and_states(bundle):
     summary = summarise(AIBundle.open(bundle))
     assert list(summary.inputs.items()) == [
-        (name, Feature("int32", (1, None))) for name in ("input_ids", "position_ids")
+        (name, Argument("int32", (1, None))) for name in ("input_ids", "position_ids")
     ]
-    assert summary.outputs == {"logits": Feature("fp16", (1, None, 320))}
+    assert summary.outputs == {"logits": Argument("fp16", (1, None, 320))}
     assert list(summary.states.items()) == [("keyCache", CACHE), ("valueCache", CACHE)]
     assert summary.composites == {"rms_norm": 5, "rope": 4, "scaled_dot_product_attention": 2}
 
@@ -80,14 +80,14 @@ def test_the_file_has_the_bytes_that_apples_writer_gives(bundle, tmp_path):
     ("change", "fault"),
     [
         ({"functions": ("main", "extend_256_8")}, "one function"),
-        ({"inputs": dict.fromkeys(("position_ids", "input_ids"), Feature("int32", (1, None)))}, "inputs must be"),
-        ({"outputs": {"logits": Feature("fp32", (1, None, 320))}}, "first output"),
-        ({"outputs": {"logits": Feature("fp16", (1, 1, 320))}}, "first output"),
+        ({"inputs": dict.fromkeys(("position_ids", "input_ids"), Argument("int32", (1, None)))}, "inputs must be"),
+        ({"outputs": {"logits": Argument("fp32", (1, None, 320))}}, "first output"),
+        ({"outputs": {"logits": Argument("fp16", (1, 1, 320))}}, "first output"),
         ({"states": {"keyCache": CACHE}}, "two to four"),
-        ({"states": {"keyCache": CACHE, "valueCache": Feature("fp16", (2, 1, 2, None, 4))}}, "one shape"),
-        ({"states": dict.fromkeys("ab", Feature("fp16", (1, 2, None, 8)))}, "five axes"),
-        ({"states": {"a": CACHE, "b": CACHE, "convCache": Feature("fp16", (4, 4))}}, "name of a cache"),
-        ({"states": {"a": CACHE, "b": CACHE, "count": Feature("int32", (1,))}}, "fp16 or fp32"),
+        ({"states": {"keyCache": CACHE, "valueCache": Argument("fp16", (2, 1, 2, None, 4))}}, "one shape"),
+        ({"states": dict.fromkeys("ab", Argument("fp16", (1, 2, None, 8)))}, "five axes"),
+        ({"states": {"a": CACHE, "b": CACHE, "convCache": Argument("fp16", (4, 4))}}, "name of a cache"),
+        ({"states": {"a": CACHE, "b": CACHE, "count": Argument("int32", (1,))}}, "fp16 or fp32"),
     ],
 )
 def test_the_lint_finds_what_an_engine_would_refuse(bundle, change, fault):

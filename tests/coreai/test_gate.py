@@ -12,7 +12,7 @@ from convert_cli.coreai.bundle import AIBundle
 from convert_cli.coreai.internals import ir, ops
 from convert_cli.coreai.program import Program
 from convert_cli.coreai.run import engine
-from convert_cli.coreai.summary import Feature, summarise
+from convert_cli.coreai.summary import Argument, summarise
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_windows_shared_caches_and_heads_of_two_widths_pass_in_stages(tiny, tmp_
     model = tiny("gemma4_text", hidden_size=32, intermediate_size=32)
     done = convert_cli.convert(model, output=tmp_path / "a", target="ios27", context=12, runtime="coreai-widened")
     assert done.passed and len(done.report.variants[0].layers) == 4
-    assert summarise(AIBundle.open(done.path)).states["keyCache"] == Feature("fp16", (3, 1, 2, None, 16))
+    assert summarise(AIBundle.open(done.path)).states["keyCache"] == Argument("fp16", (3, 1, 2, None, 16))
 
 
 def test_a_hybrid_mixture_passes_in_fp16_and_int4(tiny, tmp_path):

@@ -13,7 +13,7 @@ from convert_cli.images import drawing, tokens
 from convert_cli.images.tiling import Tiling
 from convert_cli.package.bundle import Bundle
 from convert_cli.parity import image_gate, image_saved
-from convert_cli.runtime.images import Encoder
+from convert_cli.runtime.images import ImageRunner
 from convert_cli.settings import GateOptions
 from convert_cli.tasks import image_encoder
 from convert_cli.tasks.images import WithImages
@@ -78,7 +78,7 @@ def test_the_manifest_is_held_against_the_processor(checked, reference, tmp_path
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["usage"]["images"] |= change
     (copy / "manifest.json").write_text(json.dumps(manifest))
-    recipes = Encoder(copy, GateOptions()).recipe, Bundle.open(copy).metadata.settings.image_recipe
+    recipes = ImageRunner(copy, GateOptions()).recipe, Bundle.open(copy).metadata.settings.image_recipe
     assert reason in next(image_gate.misprepared(*recipes, image_saved.load(reference)))
 
 

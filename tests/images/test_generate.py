@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 import convert_cli
 from convert_cli.errors import InputError
 from convert_cli.images import drawing
-from convert_cli.runtime.images import Encoder
+from convert_cli.runtime.images import ImageRunner
 from convert_cli.source.model import Source
 from convert_cli.source.processor import Processor
 from convert_cli.tasks import cached
@@ -37,9 +37,9 @@ def test_the_reply_to_two_images_is_pytorchs(checked, seeing, kind, monkeypatch)
 
 
 def test_a_later_turn_encodes_no_image_again_and_another_image_is_not_taken_for_it(checked, cli, tmp_path, monkeypatch):
-    package, encoded, features = checked("gemma3").path, [], Encoder._features
+    package, encoded, features = checked("gemma3").path, [], ImageRunner._features
     monkeypatch.setattr(
-        Encoder, "_features", lambda self, tiling: encoded.append(tiling.image) or features(self, tiling)
+        ImageRunner, "_features", lambda self, tiling: encoded.append(tiling.image) or features(self, tiling)
     )
     for name, image in (("wide.png", WIDE), ("tall one.png", TALL)):
         (tmp_path / name).write_bytes(image.content)

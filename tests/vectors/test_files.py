@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from convert_cli import InputError, tasks
 from convert_cli.settings import Settings
 from convert_cli.source.model import Source
-from convert_cli.tasks.text_encoder import Text, TextEncoder
+from convert_cli.tasks.tokenising import Text, TextEncoder
 from tests.vectors import models
 from tests.vectors.models import modules
 

@@ -23,7 +23,7 @@ _TOPK = torch.ops.aten.topk.default
 
 
 @dataclass(frozen=True)
-class Built:
+class LoweredFunction:
     """A program as text, whose function takes the weights after its inputs and states.
 
     After the states and the logits it also gives each layer's output and each router's choice. That is how they are
@@ -37,7 +37,7 @@ class Built:
     stream_scale: float
 
 
-def build(plan: Plan, is_fp16: bool, progress: Progress) -> Built:
+def build(plan: Plan, is_fp16: bool, progress: Progress) -> LoweredFunction:
     with internals.context():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
@@ -48,12 +48,14 @@ def build(plan: Plan, is_fp16: bool, progress: Progress) -> Built:
             builder.finish()
         internals.optimise(module)
         text = module.operation.get_asm(print_generic_op_form=True)
-        return Built(text, tuple(builder.weights), tuple(builder.layers), tuple(builder.choices), plan.stream_scale)
+        return LoweredFunction(
+            text, tuple(builder.weights), tuple(builder.layers), tuple(builder.choices), plan.stream_scale
+        )
 
 
 class _Builder:
     def __init__(self, plan: Plan, is_fp16: bool) -> None:
-        self._plan, self._layout, self._find = plan, states.Layout(plan), patterns.finder(plan)
+        self._plan, self._layout, self._find = plan, states.StateLayout(plan), patterns.finder(plan)
         self._wide = precision.in_fp32(node for section in plan.sections for node in section.nodes) if is_fp16 else None
         self.weights = list(dict.fromkeys(node for section in plan.sections for node in section.weights))
         types = {name: tensor_type(given.shape, "si32") for name, given in plan.declared.items()} | self._layout.types()

@@ -27,7 +27,7 @@ def pool_of(handle: Node) -> str:
     return next((name for name in (KEYS, VALUES) if str(state_name(handle)).startswith(name)), RECURRENT)
 
 
-class Layout:
+class StateLayout:
     def __init__(self, plan: Plan) -> None:
         held = {handle: next(iter(handle.users)).meta["val"] for section in plan.sections for handle in section.states}
         cached = [value.shape for handle, value in held.items() if pool_of(handle) != RECURRENT]
@@ -57,7 +57,7 @@ class Layout:
 class Pools:
     """The states' values as they change along a section. A handle's value is the number of its first row."""
 
-    def __init__(self, layout: Layout, values: dict[str, Value]) -> None:
+    def __init__(self, layout: StateLayout, values: dict[str, Value]) -> None:
         self._layout, self.values = layout, values
 
     def lower(self, node: Node, *args: Any) -> Value:

@@ -18,7 +18,7 @@ from convert_cli.source import deferred
 _PIECE_BYTES = 1 << 22
 
 
-class Weights:
+class WeightConstants:
     def __init__(self) -> None:
         self.contents: dict[str, Content] = {}
 

@@ -12,8 +12,8 @@ from convert_cli.compress.compressed_tensor import CompressedTensor
 from convert_cli.coreai import bundle, internals, values
 from convert_cli.coreai.bytecode import Bytecode, Content
 from convert_cli.coreai.internals import ir
-from convert_cli.coreai.lower.function import Built
-from convert_cli.coreai.lower.weights import Weights
+from convert_cli.coreai.lower.function import LoweredFunction
+from convert_cli.coreai.lower.weights import WeightConstants
 from convert_cli.coreai.program import FUNCTION, Program
 from convert_cli.errors import ConversionError
 from convert_cli.export import constants
@@ -24,14 +24,14 @@ from convert_cli.progress import Progress
 
 
 def write(
-    path: Path, built: Built, packed: Mapping[str, CompressedTensor], metadata: Metadata, progress: Progress
+    path: Path, built: LoweredFunction, packed: Mapping[str, CompressedTensor], metadata: Metadata, progress: Progress
 ) -> None:
     asset, skeleton, credits = path / bundle.ASSET, path / "skeleton", metadata.credits
     internals.create_asset(
         asset, author=credits.author, license=credits.licence_name, model_description=credits.summary
     )
     with internals.context():
-        module, weights = ir.Module.parse(built.text), Weights()
+        module, weights = ir.Module.parse(built.text), WeightConstants()
         decoded = _put_in_weights(Program(module), built, packed, weights)
         program = Program(module)
         results, count = program.function.outputs_spec, len(built.layers) + len(built.choices)
@@ -66,7 +66,9 @@ def write(
     (path / filenames.BUNDLE_METADATA).write_text(json.dumps(described, indent=2) + "\n")
 
 
-def _put_in_weights(program: Program, built: Built, packed: Mapping[str, CompressedTensor], weights: Weights) -> dict:
+def _put_in_weights(
+    program: Program, built: LoweredFunction, packed: Mapping[str, CompressedTensor], weights: WeightConstants
+) -> dict:
     """Replaces the function's last arguments. Returns each compressed weight's value and tensor, by its path."""
     function, decoded = program.function, {}
     first = len(function.arguments) - len(built.weights)
