@@ -5,7 +5,7 @@ from importlib import metadata
 from convert_cli.errors import InputError
 
 VERSIONS = {"coreai-core": "1.0.0b3", "coreai-torch": "0.4.3"}
-_INSTALL = "Run `pip install 'coreml-convert[coreai]'`."
+_INSTALL = "In a clone of coreml-convert, run `pip install '.[coreai]'`."
 
 
 def check() -> None:

@@ -156,7 +156,7 @@ def test_what_belongs_to_core_ml_is_refused(model, cli, options, message, tmp_pa
 def test_another_beta_or_none_gets_the_install_command(model, cli, monkeypatch, versions, message):
     monkeypatch.setattr(installation, "VERSIONS", versions)
     status, _, errors = cli(model, "--target", "macos27")
-    assert status == 2 and message in errors and "pip install 'coreml-convert[coreai]'" in errors
+    assert status == 2 and message in errors and "pip install '.[coreai]'" in errors
 
 
 def test_a_compiled_copy_of_the_old_model_is_not_carried_over(bundle, model, cli, tmp_path):
