@@ -15,7 +15,7 @@ from convert_cli.package.bundle import Bundle
 from convert_cli.package.saved import Saved
 from convert_cli.parity import advice, fingerprint, foreign, prompts, tokenizer_check
 from convert_cli.parity.gate import Gate
-from convert_cli.parity.record import Failure, Report
+from convert_cli.parity.record import Failure, Report, with_failures
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.progress import Progress
 from convert_cli.runtime import selection
@@ -106,9 +106,5 @@ class Verification:
         report = dataclasses.replace(report, notes=(*report.notes, *notes))
         found = [Failure("tokenizer", fault) for fault in tokenizer_faults]
         found += (Failure("files", fault) for fault in backends.at(self.bundle.path).damage(self.bundle))
-        if not found:
-            return report
-        (variant,) = report.variants
-        steps = (*[advice.ON_TOKENIZER] * bool(tokenizer_faults), *variant.advice)
-        variant = dataclasses.replace(variant, verdict="fail", failures=(*found, *variant.failures), advice=steps)
-        return dataclasses.replace(report, verdict="fail", variants=(variant,))
+        steps = (*[advice.ON_TOKENIZER] * bool(tokenizer_faults), *report.variants[0].advice)
+        return with_failures(report, found, steps)

@@ -7,6 +7,7 @@ called.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -90,6 +91,13 @@ class Chunking(TorchFunctionMode):
             if func in _PRODUCTS and is_wanted and not isinstance(right, _LazyMatrix):
                 return _by_rows(lambda rows: func(rows, right), (left,), {}, right)
         return func(*args, **kwargs)
+
+
+def computed(forward: Callable[[], Any]) -> Any:
+    """In chunks if the model allows that, and otherwise whole."""
+    with suppress(CannotChunk), Chunking():
+        return forward()
+    return forward()
 
 
 def _is_stack(operand: Any) -> bool:

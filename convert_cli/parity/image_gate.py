@@ -25,7 +25,7 @@ from convert_cli.parity.gate import BudgetFor, Gate, History
 from convert_cli.parity.image_probes import ImageProbes
 from convert_cli.parity.image_saved import ImageResults
 from convert_cli.parity.prompts import Prompt
-from convert_cli.parity.record import Failure, Report
+from convert_cli.parity.record import Failure, Report, with_failures
 from convert_cli.parity.reference import Reference
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.parity.text_gate import TextGate
@@ -128,13 +128,8 @@ class ImageGate(Gate[Probes, ImageReference]):
         # The encoder's weights make room for the decoder's.
         encoder.unload()
         report = self._text.check(bundle, dataclasses.replace(logits, probes=probes), history, budget_for)
-        (variant,) = report.variants
-        if failures:
-            advice = tuple(dict.fromkeys(_ADVICE[failure.probe] for failure in failures))
-            all_failures = (*failures, *variant.failures)
-            variant = dataclasses.replace(variant, verdict="fail", failures=all_failures, advice=advice)
-        notes = (*report.notes, f"{note}.", *images.notes)
-        return dataclasses.replace(report, verdict=variant.verdict, variants=(variant,), notes=notes)
+        report = with_failures(report, failures, list(dict.fromkeys(_ADVICE[failure.probe] for failure in failures)))
+        return dataclasses.replace(report, notes=(*report.notes, f"{note}.", *images.notes))
 
     def _with_features(
         self, probe: Probe, encoder: ImageRunner, images: ImageResults, errors: dict[ImageFile, float]

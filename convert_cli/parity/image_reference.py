@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,9 +39,7 @@ def encoded(model: Any, found: ImageProbes, progress: Progress) -> dict[ImageFil
 
 
 def _features(model: Any, inputs: Mapping[str, Any]) -> Any:
-    with suppress(chunked_attention.CannotChunk), chunked_attention.Chunking():
-        return model.model.get_image_features(**inputs, return_dict=True)
-    return model.model.get_image_features(**inputs, return_dict=True)
+    return chunked_attention.computed(lambda: model.model.get_image_features(**inputs, return_dict=True))
 
 
 def sketch(result: Any) -> Tensor:

@@ -3,7 +3,8 @@
 A field that is added has a default, so that earlier reports open under the same schema.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from convert_cli.measures import Measure
@@ -222,3 +223,12 @@ class Report:
     # In a comparison, the name of the smallest variant that passed.
     smallest_passing: str | None = None
     schema: int = SCHEMA
+
+
+def with_failures(report: Report, failures: Sequence[Failure], advice: Sequence[str]) -> Report:
+    """The report of one package, failed for these reasons too, if there are any. `advice` replaces its own."""
+    if not failures:
+        return report
+    (variant,) = report.variants
+    failed = replace(variant, verdict="fail", failures=(*failures, *variant.failures), advice=tuple(advice))
+    return replace(report, verdict="fail", variants=(failed,))

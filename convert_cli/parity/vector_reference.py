@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -97,12 +97,9 @@ def _length(encoded: Encoded) -> int:
     return len(encoded.ids)
 
 
-def _computed(task: VectorTask, model: Any, inputs: Sequence[Tensor], is_chunked: bool = True) -> Tensor:
+def _computed(task: VectorTask, model: Any, inputs: Sequence[Tensor]) -> Tensor:
     try:
-        with chunked_attention.Chunking() if is_chunked else nullcontext():
-            return deferred.whole(task.compute(model, *inputs))
-    except chunked_attention.CannotChunk:
-        return _computed(task, model, inputs, is_chunked=False)
+        return chunked_attention.computed(lambda: deferred.whole(task.compute(model, *inputs)))
     except Error:
         raise
     except Exception as error:
