@@ -8,7 +8,7 @@ from annotated_types import Ge, Le
 
 from convert_cli.errors import InputError
 from convert_cli.images.recipe import Recipe
-from convert_cli.validation import OneOf, suggestion, validate
+from convert_cli.validation import OneOf, flag, suggestion, validate
 
 # The iOS that matches each target, and the specification version of its Core ML. From 27 on a target has Core AI.
 TARGETS = {
@@ -78,7 +78,7 @@ class Settings:
         for name in ("length", "last_logits", "static", "max_size", "images") if self.is_core_ai else ():
             if getattr(self, name):
                 raise InputError(
-                    f"--{name.replace('_', '-')} is for Core ML, and {self.target} is a Core AI target.",
+                    f"{flag(name)} is for Core ML, and {self.target} is a Core AI target.",
                     "Leave it out, also from a preset, or give --target ios26 or macos26.",
                 )
         if self.is_core_ai and self.purpose != GENERATION:

@@ -40,6 +40,11 @@ class OneOf:
         return str(value).lower()
 
 
+def flag(option: str) -> str:
+    """How the command line spells an option."""
+    return f"--{option.replace('_', '-')}"
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
@@ -62,7 +67,7 @@ def _checked(name: str, annotation: Any, value: object) -> Any:
         first = error.errors()[0]
         expected = _EXPECTED.get(first["type"], "of another form").format(**first.get("ctx", {}))
         raise InputError(
-            f"--{name.replace('_', '-')} must be {expected}, not {first['input']!r}.",
+            f"{flag(name)} must be {expected}, not {first['input']!r}.",
             "Write it without quotes."
             * (isinstance(value, str) and first["type"] in ("bool_type", "int_type", "float_type")),
         ) from error

@@ -13,6 +13,7 @@ from convert_cli.images import parts
 from convert_cli.jobs import noise
 from convert_cli.settings import GateOptions
 from convert_cli.textfile import expanded
+from convert_cli.validation import flag
 
 if TYPE_CHECKING:
     from convert_cli.chat.generator import Generator
@@ -65,7 +66,7 @@ def opened(package: str | Path, *, verbose: bool = False, **options: Any) -> Ite
         value = options.get(name)
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most):
             span = f"a whole number of at least {least}" if kind is int else f"a number from {least} to {most}"
-            raise InputError(f"--{name.replace('_', '-')} must be {span}, not {value!r}.")
+            raise InputError(f"{flag(name)} must be {span}, not {value!r}.")
     runtime = presets.pick(GateOptions, {name: options.pop(name, None) for name in _RUNTIME})
     with noise.libraries(verbose):
         from convert_cli.chat.generator import Generator

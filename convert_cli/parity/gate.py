@@ -12,6 +12,7 @@ from convert_cli.parity.record import Report
 from convert_cli.parity.saved_schema import Inputs
 from convert_cli.settings import GateOptions, names
 from convert_cli.source.model import Source
+from convert_cli.validation import flag
 
 # A fresh package was converted by the command that is checking it, and a foreign one by another tool.
 History = Literal["fresh", "stored", "foreign"]
@@ -26,8 +27,7 @@ def refuse_other_limits(options: GateOptions, own: Sequence[str], purpose: str) 
     """A limit on what a gate does not measure could never fail."""
     for name in names(GateOptions):
         if name.startswith(("min_", "max_")) and name not in own and getattr(options, name) is not None:
-            flag, *others = (f"--{option.replace('_', '-')}" for option in (name, *own))
-            raise InputError(f"{flag} does not apply to {purpose}.", f"These do: {', '.join(others)}.")
+            raise InputError(f"{flag(name)} does not apply to {purpose}.", f"These do: {', '.join(map(flag, own))}.")
 
 
 class Gate(ABC, Generic[Probes, Results]):

@@ -25,6 +25,7 @@ from convert_cli.progress import Progress
 from convert_cli.settings import GateOptions
 from convert_cli.tasks.tokenising import PackageUsage
 from convert_cli.tasks.vector import Compared, VectorTask
+from convert_cli.validation import flag
 from convert_cli.version import __version__
 
 _TIE_MARGINS = {"fp16": 2**-5, "fp32": 2**-13}
@@ -81,7 +82,7 @@ def check(
         steps += advice.on_fault(cause, failed, settings, runtime.name, history)
     elif shown.failures:
         broken = (one for one in chosen if not all(one.allows(row[one.name]) for row in shown.figures))
-        steps += _on_loss([f"--{one.option.replace('_', '-')}" for one in broken if one.option])
+        steps += _on_loss([flag(one.option) for one in broken if one.option])
     misuse = list(_usage_failures(bundle, given))
     failures = (*misuse, *(rounding.failures or shown.failures))
 
